@@ -1,0 +1,83 @@
+"""Renders chat templates as transformers does, but in Jinja's sandbox: they come with the model."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ggtools.errors import GGToolsError
+
+if TYPE_CHECKING:
+    import jinja2
+
+MAX_PROMPT_CHARACTERS = 1 << 22
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    import jinja2.ext
+    import jinja2.sandbox
+
+    class Generation(jinja2.ext.Extension):
+        """transformers' {% generation %} marks the model's turns for training, and prints them."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    text: str
+    bos: str = ""
+    eos: str = ""
+
+    @functools.cached_property
+    def _compiled(self) -> "jinja2.Template":
+        try:
+            return _environment().from_string(self.text)
+        except Exception as error:
+            line = f" (line {number})" if (number := getattr(error, "lineno", None)) else ""
+            raise GGToolsError(f"the chat template is not valid Jinja: {error}{line}") from None
+
+    def check(self) -> None:
+        """Refuse a template that does not compile."""
+        _ = self._compiled
+
+    def render(self, messages: Sequence[Mapping[str, str]], prompt_reply: bool = True) -> str:
+        template, pieces, length = self._compiled, [], 0
+        names = {
+            "bos_token": self.bos,
+            "eos_token": self.eos,
+            "add_generation_prompt": prompt_reply,
+        }
+        try:
+            for piece in template.generate(messages=messages, **names):
+                if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+                    raise OverflowError(f"it writes over {MAX_PROMPT_CHARACTERS:,} characters")
+                pieces.append(piece)
+        except Exception as error:  # A template can raise anything.
+            raise GGToolsError(f"the chat template failed: {error}") from None
+        return "".join(pieces)
+
+
+def turns(*contents: str, system: str | None = None) -> list[dict[str, str]]:
+    """A conversation in which the user and the assistant take turns."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    roles = ("user", "assistant")
+    return opening + [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)]

@@ -1,0 +1,1 @@
+"""Compares a GGUF file with its source, knowing nothing of how it was converted."""

@@ -1,0 +1,151 @@
+"""Walks two models side by side: compares their settings, and pairs up their weights."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ggtools.checks.findings import Finding, runtime_limit
+from ggtools.model.attention import Attention
+from ggtools.model.network import DYNAMIC_ROPE, NO_WINDOW, Model
+from ggtools.model.parts import Chain, Part
+from ggtools.model.run import Weight
+
+_TOLERANCE = 2e-5  # Keys are float32, and converters compute some of them in float32.
+_HINTS = {
+    "rope_base": "RoPE base (rope_theta, rope.freq_base)",
+    "rope_scaling": "RoPE scaling (rope_scaling, rope.scaling.*)",
+    "norm_epsilon": "norm epsilon",
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: Weight
+    file: Weight
+    layer: int | None
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Weight):
+        return value.name
+    if isinstance(value, tuple) and value and not isinstance(value[0], Part):
+        return f"a divisor of {value[0]:.6g} to {value[-1]:.6g} on {2 * len(value)} dimensions"
+    if value is None or value == ():
+        return "absent"
+    if isinstance(value, Chain):
+        return f"a chain of {len(value.steps)} steps"
+    if dataclasses.is_dataclass(value):
+        return type(value).__name__
+    return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def _same_setting(first: Any, second: Any) -> bool:
+    if (
+        first is None
+        or second is None
+        or isinstance(first, str)
+        or np.shape(first) != np.shape(second)
+    ):
+        return bool(first == second)
+    return bool(np.allclose(first, second, rtol=_TOLERANCE, atol=0))
+
+
+class Comparison:
+    """`pairs` are the weights that play the same role; `exact_context` is how far the two agree."""
+
+    def __init__(self, source: Model, file: Model) -> None:
+        self.source, self.file = source, file
+        self.pairs: list[Pair] = []
+        self._findings: dict[str, Finding] = {}
+        self.exact_context = min(source.context_length, file.context_length)
+        self.approximate = False
+        self._windows: set[int] = set()
+        if len(source.layers) != len(file.layers):
+            self._report(
+                Finding(
+                    f"the source has {len(source.layers)} layers but the file has {len(file.layers)}"
+                )
+            )
+        for field in dataclasses.fields(source):
+            if field.compare and field.name not in ("layers", "context_length"):
+                self._walk(field.name, getattr(source, field.name), getattr(file, field.name), None)
+        for index, layers in enumerate(zip(source.layers, file.layers, strict=False)):
+            self._walk("layer", *layers, index)
+        self._compare_context()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def _report(self, finding: Finding) -> None:
+        self._findings.setdefault(finding.message, finding)  # Once, at its first layer.
+
+    def _compare_context(self) -> None:
+        ours, theirs = self.source.context_length, self.file.context_length
+        if theirs != ours and theirs not in self._windows:
+            self._report(
+                Finding(f"context length is {ours} in the source but {theirs} in the file")
+            )
+        if DYNAMIC_ROPE in self.source.caveats:
+            self._report(
+                runtime_limit(f"llama.cpp has no dynamic RoPE, which acts beyond {ours:,} tokens")
+            )
+
+    def _settle_window(self, source: Attention, file: Attention) -> Attention:
+        """A window is no fault where it never takes effect, or where llama.cpp has none."""
+        windows = {each.sliding_window or self.source.context_length for each in (source, file)}
+        if min(windows) < self.source.context_length:
+            if (
+                NO_WINDOW not in self.file.caveats
+                or file.sliding_window
+                or not source.sliding_window
+            ):
+                return source
+            window = source.sliding_window
+            self._windows.add(window)
+            self.exact_context = min(self.exact_context, window)
+            limit = f"llama.cpp ignores this model's sliding window: exact up to {window:,} tokens"
+            self._report(runtime_limit(limit))
+        return dataclasses.replace(source, sliding_window=file.sliding_window)
+
+    def _settle_yarn(self, source: Attention) -> Attention:
+        if not (source.rope and source.rope.rounded_scaling):
+            return source
+        self.approximate = True
+        self._report(runtime_limit("llama.cpp rounds YaRN's range, so logits differ slightly"))
+        return dataclasses.replace(
+            source, rope=dataclasses.replace(source.rope, rope_scaling=source.rope.rounded_scaling)
+        )
+
+    def _walk(self, name: str, source: Any, file: Any, layer: int | None) -> None:
+        alike = type(source) is type(file)
+        if alike and isinstance(source, Weight):
+            if source.tensor.shape == file.tensor.shape:
+                self.pairs.append(Pair(source, file, layer))
+            else:
+                shapes = (
+                    f"{list(file.tensor.shape)}, but {source.name} has {list(source.tensor.shape)}"
+                )
+                self._report(Finding(f"{file.name} has shape {shapes}", layer))
+        elif alike and isinstance(source, Chain) and len(source.steps) == len(file.steps):
+            for steps in zip(source.steps, file.steps, strict=True):
+                self._walk(name, *steps, layer)
+        elif alike and dataclasses.is_dataclass(source) and not isinstance(source, Chain):
+            self._walk_fields(source, file, layer)
+        elif any(map(dataclasses.is_dataclass, (source, file))) or not _same_setting(source, file):
+            label = _HINTS.get(name, name.replace("_", " "))
+            sides = f"{_describe(source)} in the source but {_describe(file)} in the file"
+            self._report(Finding(f"{label} is {sides}", layer))
+
+    def _walk_fields(self, source: Any, file: Any, layer: int | None) -> None:
+        if isinstance(source, Attention):
+            source = self._settle_yarn(self._settle_window(source, file))
+        if isinstance(source, Part):
+            source = source.in_convention_of(file)
+        for field in dataclasses.fields(source):
+            if field.compare:
+                self._walk(
+                    field.name, getattr(source, field.name), getattr(file, field.name), layer
+                )

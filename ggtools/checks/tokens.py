@@ -1,0 +1,209 @@
+"""Compares a file's tokenizer with the source's: vocabulary, ids, BOS, stops and template."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from ggtools.checks.findings import Finding, runtime_limit
+from ggtools.errors import listing
+from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, spelled_stops
+from ggtools.model.from_gguf.tokenizer import NOT_LOWER, NOT_UPPER, RuntimeTokenizer
+from ggtools.source.tokenizer import Added, SourceTokenizer
+from ggtools.source.tokenizer.encoding import SourceEncoder
+from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, merges_by_score
+
+HARD_TEXTS = (
+    "Hello world, and welcome.",
+    " leading, double  and trailing spaces   ",
+    "tabs\tand\t\tlines\n\n\nindented:\n    four\n        eight \r\nend \n",
+    "1 22 333 4444 55555 3.14159 1,000,000 x86_64 2025-01-31 ½ ٣٤٥   789",
+    "I'm sure they'll say it's John's, but DON'T ask; we'd've 'quoted' O'NEIL'S",
+    "camelCase PascalCase SHOUTING snake_case HTTPServer iPhone ÉcoleÉté ПриветМир",
+    "数学是科学的语言。日本語のテキスト、カタカナ。한국어 문장입니다abc漢字123",
+    "naïve café, Größe, ελληνικά, हिन्दी भाषा, العربية, ไทย",
+    "cafe\u0301 \ufb01ne\u00a0print \uff21\uff22",
+    "🙂 👩‍💻🚀 🇳🇿 ❤️ ok👍🏽!",
+    "def f(x):\n\treturn {'a': x[0]**2, \"b\": None}  # <tag/> a/b//c\n\n/* ... */ $5 +=->",
+    "https://example.org/a?b=1&c=%20 ...!!! ?\n/",
+)
+_MOST_ADDED_PROBED = 2000
+_VOCABULARY_PROBES = 600
+_CASE_CLASSES = {
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]": NOT_LOWER,
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]": NOT_UPPER,
+}
+
+
+def _within_reach(source: SourceTokenizer, stripping: set[str]) -> SourceTokenizer:
+    """The source's tokenizer, less the features that llama.cpp lacks."""
+    pieces = replace(source.pieces, normalizers=[], sentencepiece=None)
+    if pieces.byte_fallback:
+        prefixed = PREPEND_SPACE in source.pieces.normalizers or any(
+            step.get("type") == "Metaspace"
+            and step.get("prepend_scheme") != "never"
+            and step.get("add_prefix_space", True)
+            for step in pieces.pre_tokenizers
+        )
+        pieces.normalizers, pieces.pre_tokenizers = [PREPEND_SPACE] * prefixed + [ESCAPE_SPACES], []
+        if pieces.scores is None:
+            made = dict.fromkeys(merge.replace(" ", "") for merge in pieces.merges)
+            ranks = {text: -rank for rank, text in enumerate(made)}
+            pieces.scores = [
+                ranks.get(source.texts.get(i, ""), -len(made)) for i in range(max(source.texts) + 1)
+            ]
+        pieces.merges = merges_by_score(
+            {t: i for t, i in pieces.ids.items() if source.ids.get(t) == i}, pieces.scores
+        )
+    else:
+        rules = json.dumps(pieces.pre_tokenizers)
+        for exact, rough in _CASE_CLASSES.items():
+            rules = rules.replace(json.dumps(exact)[1:-1], json.dumps(rough)[1:-1])
+        pieces.pre_tokenizers = json.loads(rules)
+    added = {
+        i: Added(t.content, t.special, rstrip=t.content in stripping)
+        for i, t in source.added.items()
+    }
+    return replace(source, pieces=pieces, added=added)
+
+
+class TokenCheck:
+    def __init__(self, encoder: SourceEncoder, file: RuntimeTokenizer) -> None:
+        self.encoder, self.source, self.file = encoder, encoder.tokenizer, file
+
+    def findings(self, extra_text: str | None) -> list[Finding]:
+        return [
+            *self._vocabulary(),
+            *self._ids(extra_text),
+            *self._wrapping(),
+            *self._stops(),
+            *self._templates(),
+        ]
+
+    def _name(self, index: int) -> str:
+        return f"{self.source.texts.get(index, '')!r} ({index})"
+
+    def _vocabulary(self) -> Iterator[Finding]:
+        theirs, wrong = self.file.texts, []
+        for index, text in self.source.texts.items():
+            if index >= len(theirs):
+                droppable = index in self.source.added and self.source.added[index].special
+                wrong += [] if droppable else [f"{self._name(index)} is missing"]
+            elif text and theirs[index] not in (text, text.replace(SPACE, " ")):
+                wrong.append(f"{self._name(index)} is {theirs[index]!r}")
+        if wrong:
+            yield Finding(f"the vocabulary differs: {listing(wrong, 3)}")
+        ours = self.source.pieces.merges
+        if self.file.model != "llama" and ours != self.file.merges:
+            pairs = enumerate(zip(ours, self.file.merges, strict=False))
+            first = next(
+                (i for i, (a, b) in pairs if a != b), min(len(ours), len(self.file.merges))
+            )
+            yield Finding(f"the merges differ from the source's, first at number {first}")
+
+    def _probes(self, extra_text: str | None) -> Iterator[str]:
+        yield from HARD_TEXTS
+        size = len(self.file.texts)
+        added = [
+            t.content for i, t in self.source.added.items() if i < size and SPACE not in t.content
+        ]
+        for token in added[-_MOST_ADDED_PROBED:]:
+            yield f"a{token}b {token} c"
+        ordinary = [i for i in self.source.texts if i < size and i not in self.source.added]
+        sample = ordinary[:: max(len(ordinary) // _VOCABULARY_PROBES, 1)]
+        for start in range(0, len(sample), 20):
+            yield " ".join(self.encoder.decode([index]) for index in sample[start : start + 20])
+        yield from (extra_text or "")[:20_000].splitlines(keepends=True)
+
+    @cached_property
+    def _reachable(self) -> SourceEncoder:
+        within = _within_reach(
+            self.source,
+            self.file.stripping & {t.content for t in self.source.added.values() if t.rstrip},
+        )
+        if self.file.pre in ("gpt-4o", "llama4"):  # No name for this rule sets ignore_merges.
+            within.pieces.ignore_merges = False
+        return SourceEncoder(within)
+
+    def _ids(self, extra_text: str | None) -> Iterator[Finding]:
+        unavoidable = None
+        for text in self._probes(extra_text):
+            got, expected = self.file.encode(text), self.encoder.encode(text)
+            if got == expected:
+                continue
+            same = next(
+                (i for i, (a, b) in enumerate(zip(got, expected, strict=False)) if a != b),
+                min(len(got), len(expected)),
+            )
+            ours, theirs = (
+                [self.source.texts.get(i, "?") for i in ids[same : same + 4]]
+                for ids in (expected, got)
+            )
+            example = f"in {text[:50]!r} the source has {ours} where llama.cpp has {theirs}"
+            if got != self._reachable.encode(text):
+                keys = "pre" if self.file.model == "gpt2" else "scores, add_space_prefix"
+                yield Finding(f"token ids differ: {example}. Check {PREFIX}{keys} and token_type")
+                return
+            unavoidable = unavoidable or example
+        if unavoidable:
+            yield runtime_limit(
+                f"llama.cpp lacks a feature of this tokenizer (a normalizer, or a rule on spaces): {unavoidable}"
+            )
+
+    def _wrapping(self) -> Iterator[Finding]:
+        source, file = self.source, self.file
+        if file.model == "gemma4" and not source.before:
+            yield runtime_limit("llama.cpp always adds BOS for Gemma 4")
+        elif source.before != file.before:
+            yield Finding(
+                f"texts start with ids {source.before} in the source but {file.before} in the file; check add_bos_token and bos_token_id"
+            )
+        if source.after != file.after:
+            yield Finding(
+                f"texts end with ids {source.after} in the source but {file.after} in the file; check add_eos_token"
+            )
+
+    def _stops(self) -> Iterator[Finding]:
+        source, file = self.source, self.file
+        spelled = set(spelled_stops(file.ids))
+        if lost := [index for index in source.stops if index not in file.stops]:
+            text = (
+                f"llama.cpp will not stop at {listing(map(self._name, lost))}, as the source does"
+            )
+            named = {file.header.count(PREFIX + key, -1) for key in STOP_KEYS}
+            is_full = len(named & set(source.stops)) == len(STOP_KEYS)
+            yield (
+                runtime_limit(f"{text}: it has room for three")
+                if is_full
+                else Finding(f"{text}; set {PREFIX}eos_token_id or eot_token_id")
+            )
+        # Stopping at a special or unused token is harmless; at an ordinary one it cuts replies short.
+        extra = file.stops - spelled - set(source.stops) - set(source.added)
+        if ordinary := sorted(extra & source.texts.keys()):
+            yield Finding(
+                f"llama.cpp will stop at the ordinary token {listing(map(self._name, ordinary))}; check {PREFIX}eos_token_id"
+            )
+
+    def _templates(self) -> Iterator[Finding]:
+        header = self.file.header
+        for name, text in self.source.templates.items():
+            key = (
+                TEMPLATE
+                if name == "default"
+                else f"{TEMPLATE}.{''.join(c if c.isascii() and c.isalnum() else '_' for c in name)}"
+            )
+            if key not in header:
+                yield Finding(
+                    f"the chat template is missing: the source has one, but there is no {key}"
+                )
+            elif header.text(key).replace("\r\n", "\n").removesuffix("\n") != text.replace(
+                "\r\n", "\n"
+            ).removesuffix("\n"):
+                yield Finding(f"the chat template in {key} differs from the source's")
+        ours, theirs = self.source.chat, self.file.chat
+        for role in ("bos", "eos") if ours and theirs else ():
+            wanted, found = getattr(ours, role), getattr(theirs, role)
+            if ours and f"{role}_token" in ours.text and wanted and wanted != found:
+                yield Finding(
+                    f"the chat template's {role}_token is {wanted!r} in the source but {found!r} in the file"
+                )

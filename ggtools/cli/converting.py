@@ -1,0 +1,114 @@
+"""The commands that quantize."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ggtools
+from ggtools.cli import options
+from ggtools.cli.terminal import progress_bars, say, say_json, table, tell
+from ggtools.cli.verifying import show_report
+from ggtools.units import format_size
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from ggtools.ops.convert import ConvertedFile
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator["Executor | None"]:
+    if address is None:
+        yield None
+        return
+    from ggtools.pipeline.cluster import connect
+
+    with connect(address) as executor:
+        yield executor
+
+
+def _show(file: "ConvertedFile", dry_run: bool) -> None:
+    if dry_run:
+        rows = [
+            (t.name, " x ".join(map(str, t.shape[::-1])), t.type, f"{t.nbytes:,}")
+            for t in file.tensors
+        ]
+        table([("tensor", "dimensions", "type", "bytes"), *rows], right=[3])
+    parts = f" in {len(file.paths)} parts" * (len(file.paths) > 1)
+    size = f"{format_size(file.size)} ({file.size:,} bytes){parts}"
+    say(f"{file.path}: {file.quant}, {size}, {file.bits_per_weight:.2f} bits per weight")
+    types = Counter(tensor.type for tensor in file.tensors)
+    say("  tensors: " + ", ".join(f"{count} {name}" for name, count in types.most_common()))
+    fallbacks = Counter(f"{t.fell_back_from} to {t.type}" for t in file.tensors if t.fell_back_from)
+    if fallbacks:
+        listed = ", ".join(f"{count} from {change}" for change, count in fallbacks.items())
+        say(f"  fallbacks, for rows that the blocks do not divide: {listed}")
+    if file.report:
+        show_report(file.report)
+
+
+@click.command()
+@click.argument("source", type=options.PATH)
+@click.argument("output", type=options.PATH)
+@click.option(
+    "--quant",
+    metavar="TYPE[,TYPE]",
+    help="f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, q3_k_m, q2_k and more. Several need {quant} in OUTPUT.  [default: lossless]",
+)
+@click.option("--verify", is_flag=True, help="Keep the file only if it passes `verify`.")
+@click.option(
+    "--dry-run", is_flag=True, help="Print each tensor's type and the exact size; write nothing."
+)
+@click.option(
+    "--imatrix",
+    type=options.PATH,
+    metavar="FILE",
+    help="Weight the search with this importance matrix.",
+)
+@click.option(
+    "--tensor-type", multiple=True, metavar="PATTERN=TYPE", help="Force a type; repeatable."
+)
+@click.option("--requantize", is_flag=True, help="Allow a source GGUF that is already quantized.")
+@click.option("--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB.")
+@options.lora
+@click.option(
+    "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."
+)
+@click.option(
+    "--stream", is_flag=True, help="Read a hub model's weights by range, without storing them."
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run the work on this Dask cluster.")
+@options.threads
+@options.force
+@options.as_json
+def convert(
+    tensor_type: tuple[str, ...], scheduler: str | None, as_json: bool, **arguments: Any
+) -> None:
+    """Convert a model folder, a hub model or a GGUF file to GGUF."""
+    rules = options.assignments("--tensor-type", tensor_type, last=True)
+    try:
+        with _cluster(scheduler) as executor, progress_bars() as progress:
+            result = ggtools.convert(
+                **arguments, tensor_types=rules, executor=executor, progress=progress
+            )
+    except ggtools.VerificationError as error:
+        show_report(error.report)
+        tell("error", ["the file failed verification and was not kept"])
+        raise SystemExit(1) from None
+    tell("note", result.notes)
+    if as_json:
+        say_json(result)
+        return
+    for file in result.files:
+        _show(file, arguments["dry_run"])
+    say(
+        "dry run: nothing was written"
+        if arguments["dry_run"]
+        else f"done in {result.seconds:.1f} s"
+    )
+
+
+COMMANDS = (convert,)

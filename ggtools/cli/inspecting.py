@@ -1,0 +1,133 @@
+"""The commands that describe a model."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ggtools
+from ggtools.cli import options
+from ggtools.cli.terminal import emit, say, say_json, table, tell
+from ggtools.units import format_size
+
+if TYPE_CHECKING:
+    from ggtools.ops.dump import Dump, Key, TensorInfo
+
+_LONGEST_VALUE = 100
+
+
+def show_value(key: "Key") -> str:
+    text = json.dumps(key.value, ensure_ascii=False)
+    text = text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+    return f"{text} ({key.length:,} items)" if key.length and key.length > len(key.value) else text
+
+
+def _tensor_row(tensor: "TensorInfo") -> tuple[str, ...]:
+    row = tensor.name, " x ".join(map(str, tensor.dimensions)), tensor.type, f"{tensor.nbytes:,}"
+    if (stats := tensor.stats) is None:
+        return row
+    return (
+        *row,
+        *(f"{n:.4g}" for n in (stats.minimum, stats.maximum, stats.rms)),
+        f"{stats.zeros:,}",
+        f"{stats.non_finite:,}",
+    )
+
+
+def _show_summary(result: "Dump") -> None:
+    parts = f" in {len(result.files)} files" * (len(result.files) > 1)
+    table(
+        [
+            ("format", f"{result.format}, {format_size(result.size)}{parts}"),
+            ("architecture", result.architecture or "unknown"),
+            ("parameters", f"{result.parameters:,}"),
+            ("context", f"{result.context:,}" if result.context else "unknown"),
+            ("bits per weight", f"{result.bits_per_weight:.2f}"),
+        ]
+    )
+    say(f"\nmetadata ({len(result.metadata)} keys)".strip())
+    table([(name, key.type, show_value(key)) for name, key in result.metadata.items()], indent="  ")
+    say(f"tensors ({len(result.tensors)})")
+
+
+@click.command()
+@click.argument("source", type=options.PATH)
+@click.option("--key", metavar="NAME", help="Print only this key's whole value.")
+@click.option("--tensor", metavar="PATTERN", help="List only the tensors that match.")
+@click.option(
+    "--stats", is_flag=True, help="Read the weights: range, RMS, zeros, non-finite values."
+)
+@options.threads
+@options.as_json
+def dump(key: str | None, as_json: bool, **arguments: Any) -> None:
+    """Describe a GGUF file, a safetensors file, a model folder or a hub model."""
+    if key is not None:
+        value = ggtools.read_key(arguments["source"], key)
+        if isinstance(value, str) and not as_json:
+            emit(value if "\n" in value else value + "\n")
+        else:
+            say_json(value)
+        return
+    result = ggtools.dump(**arguments)
+    if as_json:
+        say_json(result)
+    else:
+        if arguments["tensor"] is None:
+            _show_summary(result)
+        heads = ("name", "dimensions", "type", "bytes", "min", "max", "RMS", "zeros", "non-finite")
+        table(
+            [heads[: 9 if arguments["stats"] else 4], *map(_tensor_row, result.tensors)],
+            range(3, 9),
+            "  ",
+        )
+    tell("warning", result.warnings)
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.option("--context", type=int, metavar="N", help="Also give the costs at this context.")
+@options.as_json
+def size(as_json: bool, **arguments: Any) -> None:
+    """Will it fit? From a config.json, a folder, a hub model or a GGUF file."""
+    result = ggtools.size(**arguments)
+    tell("note", result.notes)
+    if as_json:
+        say_json(result)
+        return
+    say(f"{result.architecture}: {result.parameters:,} parameters")
+    shares = result.shares | (
+        {"active": result.active_parameters} if result.active_parameters < result.parameters else {}
+    )
+    table(
+        [
+            (n.replace("_", "-"), f"{c:,}", f"{c / result.parameters:.1%}")
+            for n, c in shares.items()
+        ],
+        [1, 2],
+        "  ",
+    )
+    say("file size")
+    table(
+        [
+            (n, format_size(b), f"{8 * b / result.parameters:.2f} bits per weight")
+            for n, b in result.file_sizes.items()
+        ],
+        [1, 2],
+        "  ",
+    )
+    say(f"KV cache (16-bit): {result.kv_bytes_per_token:,} bytes per token")
+    table(
+        [
+            (f"{n:,} tokens", format_size(b), f"{b / 2**30:.2f} GiB")
+            for n, b in result.kv_bytes.items()
+        ],
+        [0, 1, 2],
+        "  ",
+    )
+    say(
+        f"compute: {result.flops_per_token / 1e9:.3g} GFLOPs per token, plus "
+        f"{result.attention_flops_per_token / 1e9:.3g} for attention at {result.context:,} tokens"
+    )
+
+
+COMMANDS = (dump, size)

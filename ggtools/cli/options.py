@@ -1,0 +1,29 @@
+"""Options that several commands share."""
+
+from collections.abc import Iterable
+
+import click
+
+from ggtools.errors import GGToolsError
+
+PATH = click.Path(readable=False)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+force = click.option("--force", is_flag=True, help="Replace existing outputs.")
+threads = click.option(
+    "--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"
+)
+lora = click.option(
+    "--lora", type=PATH, metavar="ADAPTER", help="Merge this PEFT adapter into the source."
+)
+
+
+def assignments(option: str, items: Iterable[str], last: bool = False) -> dict[str, str]:
+    """NAME=VALUE pairs, cut at the first "=", or the last."""
+    pairs = {}
+    for item in items:
+        name, sign, value = item.rpartition("=") if last else item.partition("=")
+        if not sign or not name:
+            raise GGToolsError(f"{option} needs a name and a value joined by '=', not {item!r}")
+        if pairs.setdefault(name, value) != value:
+            raise GGToolsError(f"{option} gives {name} two values")
+    return pairs

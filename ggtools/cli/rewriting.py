@@ -1,0 +1,82 @@
+"""The commands that write a model again, in another form."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ggtools
+from ggtools.cli import options
+from ggtools.cli.terminal import progress_bars, say, say_json, tell
+from ggtools.units import format_size
+
+if TYPE_CHECKING:
+    from ggtools.ops.written import Written
+
+
+def run_writer(operation: Callable[..., "Written"], as_json: bool, **arguments: Any) -> None:
+    with progress_bars() as progress:
+        result = operation(**arguments, progress=progress)
+    tell("note", result.notes)
+    if as_json:
+        say_json(result)
+        return
+    for path in result.paths:
+        say(f"wrote {path}")
+    say(f"{format_size(result.size)} in all")
+
+
+def writer(function: Callable[..., None]) -> click.Command:
+    return click.command()(options.threads(options.force(options.as_json(function))))
+
+
+@writer
+@click.argument("source", type=options.PATH)
+@click.argument("output", type=options.PATH, required=False)
+@click.option(
+    "--set", "changes", multiple=True, metavar="KEY[:TYPE]=VALUE", help="Set a key; repeatable."
+)
+@click.option("--remove", multiple=True, metavar="KEY", help="Remove a key; repeatable.")
+@click.option(
+    "--chat-template",
+    type=options.PATH,
+    metavar="FILE",
+    help="Take the chat template from this file.",
+)
+@click.option("--in-place", is_flag=True, help="Replace SOURCE, atomically.")
+def edit(changes: tuple[str, ...], **arguments: Any) -> None:
+    """Change metadata, leaving everything else identical."""
+    run_writer(ggtools.edit, set=options.assignments("--set", changes), **arguments)
+
+
+@writer
+@click.argument("source", type=options.PATH)
+@click.argument("output", type=options.PATH)
+@click.option(
+    "--max-size", required=True, metavar="SIZE", help="The largest part, such as 2GB or 500MiB."
+)
+def split(**arguments: Any) -> None:
+    """Cut a GGUF or safetensors model into parts."""
+    run_writer(ggtools.split, **arguments)
+
+
+@writer
+@click.argument("first", type=options.PATH)
+@click.argument("output", type=options.PATH)
+def merge(**arguments: Any) -> None:
+    """Join the parts of a GGUF or safetensors model."""
+    run_writer(ggtools.merge, **arguments)
+
+
+@writer
+@click.argument("source", type=options.PATH)
+@click.argument("folder", type=options.PATH)
+@click.option(
+    "--dtype", metavar="TYPE", help="f32, f16 or bf16.  [default: as stored; bf16 if quantized]"
+)
+def export(**arguments: Any) -> None:
+    """Turn a GGUF file into a folder that transformers loads."""
+    run_writer(ggtools.export, **arguments)
+
+
+COMMANDS = (edit, split, merge, export)

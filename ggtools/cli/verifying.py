@@ -1,0 +1,143 @@
+"""The commands that compare."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import ggtools
+from ggtools.cli import options
+from ggtools.cli.inspecting import show_value
+from ggtools.cli.terminal import progress_bars, say, say_json, table
+from ggtools.units import format_size
+
+if TYPE_CHECKING:
+    from ggtools.ops.verify import Report
+
+_MOST_SHOWN = 10
+
+
+def _show_findings(report: "Report") -> None:
+    for fault in report.faults[:_MOST_SHOWN]:
+        say(f"  fault: {fault}")
+    if len(report.faults) > _MOST_SHOWN:
+        say(f"  and {len(report.faults) - _MOST_SHOWN} more; --json lists them all")
+    if report.first_bad_layer is not None:
+        say(f"  the first layer that goes wrong is {report.first_bad_layer}")
+    for limit in report.limits:
+        say(f"  limit: {limit}")
+
+
+def show_report(report: "Report") -> None:
+    say(f"{report.file}: {'faithful to' if report.ok else 'DIFFERS from'} its source")
+    if figures := report.agreement:
+        say(
+            f"  over {figures.tokens} tokens: largest logit difference {figures.max_logit_difference:.3g}, "
+            f"KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}, top-1 agreement {figures.top1:.1%}"
+        )
+    _show_findings(report)
+
+
+def _show_ranking(reports: Sequence["Report"]) -> None:
+    rows: list[Sequence[str]] = [
+        ("file", "size", "KL divergence", "99th pct", "top-1", "perplexity", "verdict")
+    ]
+    for report in reports:
+        figures = ["-"] * 4
+        if a := report.agreement:
+            figures = [
+                f"{a.kl:.5f} +/- {a.kl_error:.5f}",
+                f"{a.kl_99:.4f}",
+                f"{a.top1:.1%}",
+                f"{a.perplexity:.3f}",
+            ]
+        rows.append(
+            (
+                report.file,
+                format_size(report.size),
+                *figures,
+                "faithful" if report.ok else "DIFFERS",
+            )
+        )
+    table(rows, right=range(1, 6))
+    if a := reports[0].agreement:
+        say(f"over {a.tokens} tokens; the source's perplexity is {a.source_perplexity:.3f}")
+    for report in reports:
+        if report.faults or report.limits:
+            say(f"{report.file}:")
+            _show_findings(report)
+
+
+@click.command()
+@click.argument("source", type=options.PATH)
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@click.option("--text", type=options.PATH, metavar="FILE", help="Measure on this text.")
+@click.option(
+    "--tokens", type=int, metavar="N", help="Tokens to run.  [default: 64, or 2048 of --text]"
+)
+@options.lora
+@click.option(
+    "--plot",
+    type=options.PATH,
+    metavar="FILE",
+    help="Draw size against KL divergence, and error by layer.",
+)
+@options.threads
+@options.force
+@options.as_json
+def verify(as_json: bool, plot: str | None, force: bool, **arguments: Any) -> None:
+    """Check that GGUF files compute what their source does. Several are ranked.
+
+    Exit status: 0 faithful, 1 differs, 2 bad input.
+    """
+    with progress_bars() as progress:
+        reports = ggtools.rank(**arguments, progress=progress)
+    if as_json:
+        say_json(reports if len(reports) > 1 else reports[0])
+    elif len(reports) > 1:
+        _show_ranking(reports)
+    else:
+        show_report(reports[0])
+    raise SystemExit(0 if all(report.ok for report in reports) else 1)
+
+
+@click.command()
+@click.argument("first", type=options.PATH)
+@click.argument("second", type=options.PATH)
+@options.threads
+@options.as_json
+def diff(as_json: bool, **arguments: Any) -> None:
+    """Compare two GGUF or two safetensors models. Exit status: 0 equal, 1 not."""
+    with progress_bars() as progress:
+        result = ggtools.diff(**arguments, progress=progress)
+    if as_json:
+        say_json(result)
+        raise SystemExit(0 if result.equal else 1)
+    for key in result.metadata:
+        sides = (
+            f"{show_value(side)} ({side.type})" if side else "absent"
+            for side in (key.first, key.second)
+        )
+        say(f"key {key.name}: {' -> '.join(sides)}")
+    for label, names in (("added", result.added), ("removed", result.removed)):
+        for name in names:
+            say(f"tensor {name}: {label}")
+    rows = [
+        (
+            t.name,
+            " -> ".join(dict.fromkeys(t.types)),
+            " -> ".join(str(list(s)) for s in dict.fromkeys(t.shapes)),
+            f"{t.rmse:.3g}",
+            f"{t.relative_error:.3%}",
+        )
+        for t in result.changed
+    ]
+    if rows:
+        table([("tensor", "type", "shape", "RMSE", "relative"), *rows], right=[3, 4])
+    say(
+        f"{'equal' if result.equal else 'different'}: {result.identical_tensors} tensors are identical"
+    )
+    raise SystemExit(0 if result.equal else 1)
+
+
+COMMANDS = (verify, diff)

@@ -1,0 +1,24 @@
+"""The one error type that ggtools raises for input it cannot accept."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class GGToolsError(Exception):
+    """Bad input or a failed read or write. The message names the cause."""
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """Join names for a message, counting those past the first few."""
+    items = [str(name) for name in names]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+@contextmanager
+def file_errors(action: str, path: object) -> Iterator[None]:
+    """Report an operating-system failure as "cannot ACTION PATH: reason"."""
+    try:
+        yield
+    except OSError as error:
+        raise GGToolsError(f"cannot {action} {path}: {error.strerror or error}") from error

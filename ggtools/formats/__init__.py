@@ -1,0 +1,1 @@
+"""The containers: GGUF, safetensors, model folders and importance matrices."""

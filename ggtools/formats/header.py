@@ -1,0 +1,90 @@
+"""A GGUF model's settings, read with the strictness of llama.cpp's loader."""
+
+from typing import Any
+
+import numpy as np
+
+from ggtools.errors import GGToolsError
+from ggtools.formats.checkpoint import Checkpoint, Strings, Value, plain
+
+_REQUIRED: Any = object()
+
+
+class UnloadableError(GGToolsError):
+    """The file is well-formed GGUF, but llama.cpp would refuse to load it as a model."""
+
+
+def type_name(value: Value) -> str:
+    """A value's type as gguf-dump prints it."""
+    if isinstance(value, np.generic):
+        return value.dtype.name.upper()
+    if isinstance(value, np.ndarray):
+        return f"[{value.dtype.name.upper()}]"
+    return (
+        "STRING"
+        if isinstance(value, str)
+        else "[STRING]"
+        if isinstance(value, Strings)
+        else "[ARRAY]"
+    )
+
+
+class Header:
+    """Keys are relative to the architecture, unless they start with general. or tokenizer."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.tensors = checkpoint, checkpoint.tensors
+        self.architecture = self.text("general.architecture")
+
+    def full_key(self, key: str) -> str:
+        return key if key.startswith(("general.", "tokenizer.")) else f"{self.architecture}.{key}"
+
+    def __contains__(self, key: str) -> bool:
+        return self.full_key(key) in self.checkpoint.metadata
+
+    def error(self, key: str, problem: str) -> UnloadableError:
+        return UnloadableError(f"key {self.full_key(key)} {problem}")
+
+    def _get(self, key: str, default: Any, *types: str) -> Any:
+        if key not in self:
+            if default is _REQUIRED:
+                raise self.error(key, "is missing")
+            return default
+        value = self.checkpoint.metadata[self.full_key(key)]
+        if type_name(value) not in types:
+            raise self.error(key, f"is {type_name(value)}, but llama.cpp demands {types[0]}")
+        return plain(value)
+
+    def count(self, key: str, default: int = _REQUIRED) -> int:
+        return int(self._get(key, default, "UINT32"))
+
+    def positive(self, key: str, default: int = _REQUIRED, most: int = 1 << 31) -> int:
+        if not 0 < (value := self.count(key, default)) <= most:
+            raise self.error(key, f"is {value}, but must be from 1 to {most}")
+        return value
+
+    def real(self, key: str, default: float = _REQUIRED) -> float:
+        return float(self._get(key, default, "FLOAT32"))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, "BOOL"))
+
+    def text(self, key: str, default: str = _REQUIRED) -> str:
+        return str(self._get(key, default, "STRING"))
+
+    def items(self, key: str, *types: str, default: list[Any] = _REQUIRED) -> list[Any]:
+        items: list[Any] = self._get(key, default, *(f"[{name}]" for name in types))
+        return items
+
+    @property
+    def layers(self) -> int:
+        """Those that a forward pass runs: draft layers come last and are left out."""
+        return self.positive("block_count", most=512) - self.count("nextn_predict_layers", 0)
+
+    def per_layer(self, key: str, default: int = _REQUIRED) -> list[int]:
+        """A count that is given once, or once for each layer."""
+        value = self._get(key, default, "UINT32", "[UINT32]", "[INT32]", "[BOOL]")
+        values = value if isinstance(value, list) else [value] * self.layers
+        if len(values) < self.layers:
+            raise self.error(key, f"has {len(values)} items for {self.layers} layers")
+        return [int(each) for each in values[: self.layers]]

@@ -1,0 +1,99 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5: each head keeps a matrix that it corrects."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ggtools.model.parts import Linear, Norm, Part, sigmoid, silu
+from ggtools.model.run import Run, Weight
+from ggtools.quant.codec import Floats
+from ggtools.tensors import select_rows
+
+
+@dataclass(frozen=True)
+class DeltaNet(Part):
+    layer: int
+    mixed: Linear
+    """Queries, keys and values in one."""
+    convolution: Weight
+    gate: Linear
+    step: Linear
+    step_bias: Weight
+    decay: Weight
+    strength: Linear
+    norm: Norm
+    output: Linear
+    key_head_count: int
+    value_head_count: int
+    head_size: int
+    dealt_heads: bool
+    """Whether value heads take the key heads in turn, or in runs."""
+
+    def _key_head_of(self) -> np.ndarray:
+        heads = np.arange(self.value_head_count)
+        if self.dealt_heads:
+            return heads % self.key_head_count
+        return heads // (self.value_head_count // self.key_head_count)
+
+    def in_convention_of(self, other: Self) -> Self:
+        if self.dealt_heads == other.dealt_heads:
+            return self
+        turned = replace(self, dealt_heads=other.dealt_heads)
+        heads = np.empty(self.value_head_count, int)
+        heads[np.argsort(turned._key_head_of(), kind="stable")] = np.argsort(
+            self._key_head_of(), kind="stable"
+        )
+        values = (heads[:, None] * self.head_size + np.arange(self.head_size)).ravel()
+        keys = 2 * self.key_head_count * self.head_size
+        mixed = np.concatenate([np.arange(keys), keys + values])
+
+        def take(weight: Weight, order: np.ndarray, axis: int = -2) -> Weight:
+            return Weight(weight.name, select_rows(weight.tensor, len(order), order.tolist(), axis))
+
+        return replace(
+            turned,
+            mixed=Linear(take(self.mixed.weight, mixed)),
+            convolution=take(self.convolution, mixed),
+            gate=Linear(take(self.gate.weight, values)),
+            step=Linear(take(self.step.weight, heads)),
+            step_bias=take(self.step_bias, heads),
+            decay=take(self.decay, heads),
+            strength=Linear(take(self.strength.weight, heads)),
+            output=Linear(take(self.output.weight, values, -1)),
+        )
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        (sequences, count), size, taps = (
+            x.shape[:2],
+            self.head_size,
+            self.convolution.tensor.array().T,
+        )
+        history, state = (run.cache or {}).get(self.layer) or (
+            np.zeros((sequences, len(taps) - 1, taps.shape[1]), np.float32),
+            np.zeros((sequences, self.value_head_count, size, size), np.float32),
+        )
+        padded = np.concatenate([history, self.mixed(x, run)], axis=1)
+        mixed = silu(
+            sum((padded[:, i : i + count] * tap for i, tap in enumerate(taps)), np.float32(0))
+        )
+        heads = mixed.reshape(sequences, count, -1, size)
+        unit, values = np.split(heads, [2 * self.key_head_count], axis=2)
+        unit = unit / np.sqrt(np.square(unit).sum(axis=-1, keepdims=True) + 1e-6)
+        queries = unit[:, :, self._key_head_of()] * size**-0.5
+        keys = unit[:, :, self.key_head_count + self._key_head_of()]
+        steps = np.logaddexp(np.float32(0), self.step(x, run) + self.step_bias.tensor.array())
+        kept, strength = np.exp(steps * self.decay.tensor.array()), sigmoid(self.strength(x, run))
+
+        out = np.empty_like(values)
+        for t in range(count):
+            state *= kept[:, t, :, None, None]
+            key = keys[:, t, :, None]
+            correction = (values[:, t, :, None] - key @ state) * strength[:, t, :, None, None]
+            state += key.swapaxes(-1, -2) * correction
+            out[:, t] = (queries[:, t, :, None] @ state)[:, :, 0]
+        if run.cache is not None:
+            run.cache[self.layer] = padded[:, count:], state
+        return self.output(
+            self.norm(out, run).reshape(sequences, count, -1) * silu(self.gate(x, run)), run
+        )

@@ -1,0 +1,259 @@
+"""The tokenizer that llama.cpp builds from a file's keys, after its src/llama-vocab.cpp."""
+
+import heapq
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ggtools.chat import ChatTemplate
+from ggtools.errors import GGToolsError
+from ggtools.formats.header import Header
+from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType, spelled_stops
+
+_APOSTROPHES = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CLASSIC = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+NOT_LOWER, NOT_UPPER = r"(?:(?=[\p{L}\p{M}])[^a-z])", r"(?:(?=[\p{L}\p{M}])[^A-Z])"
+
+
+def _words(letters: str, digits: str) -> str:
+    return rf"{_APOSTROPHES}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    words = f"{_LEAD}{NOT_LOWER}*{NOT_UPPER}+{ending}|{_LEAD}{NOT_LOWER}+{NOT_UPPER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary skips merging. These rules also add BOS by default."""
+
+
+_ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
+_RULES = {
+    name: rule
+    for names, rule in {
+        "default": _Rule((r"[\p{P}\$\+<=>\^~\|]+", _CLASSIC, r"\p{N}+", "[0-9][0-9][0-9]")),
+        "gpt-2 phi-2 exaone4 mpt olmo jais": _Rule((_CLASSIC,)),
+        "smollm starcoder refact command-r codeshell exaone": _Rule((_ONE, _CLASSIC)),
+        "llama-bpe llama3 llama-v3 falcon3": _Rule((_words(r"\p{L}", _THREE),), True),
+        "dbrx smaug-bpe": _Rule((_words(r"\p{L}", _THREE),)),
+        "qwen2 deepseek-r1-qwen stablelm2": _Rule((_words(r"\p{L}", _ONE),)),
+        "qwen35": _Rule((_words(r"\p{L}\p{M}", _ONE),)),
+        "tekken pixtral": _Rule((_cased_words("", _ONE),), True),
+        "gpt-4o llama4": _Rule((_cased_words(_APOSTROPHES + "?", _THREE),)),
+        "deepseek-v3": _Rule((
+            _THREE,
+            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+            + _BLANKS,
+        )),
+    }.items()
+    for name in names.split()
+}  # fmt: skip
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(256 + n) for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
+_LETTER_BYTES = {letter: byte for byte, letter in _BYTE_LETTERS.items()}
+_CUT_OUT = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+class UnknownSplittingError(GGToolsError):
+    """llama.cpp may know this pre-tokenizer, but we do not."""
+
+
+def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
+    """Join neighbours, lowest rank and then leftmost first, until none has a rank."""
+    symbols, end = list(word), len(word)
+    following, preceding = list(range(1, end + 1)), list(range(-1, end - 1))
+    queue: list[tuple[float, int, str, str]] = []
+
+    def offer(left: int) -> None:
+        if left >= 0 and following[left] < end:
+            pair = symbols[left], symbols[following[left]]
+            if (order := rank(*pair)) is not None:
+                heapq.heappush(queue, (order, left, *pair))
+
+    for left in range(end):
+        offer(left)
+    while queue:
+        _, left, first, second = heapq.heappop(queue)
+        right = following[left]
+        if right < end and (symbols[left], symbols[right]) == (first, second):
+            symbols[left], symbols[right] = first + second, ""
+            following[left] = following[right]
+            if following[left] < end:
+                preceding[following[left]] = left
+            offer(preceding[left])
+            offer(left)
+    return [symbol for symbol in symbols if symbol]
+
+
+def has_tokenizer(header: Header) -> bool:
+    return header.text(PREFIX + "model") not in ("none", "no_vocab")
+
+
+class RuntimeTokenizer:
+    """Text to ids and back. `encode` adds no BOS: that is `before`."""
+
+    def __init__(self, header: Header) -> None:
+        self.header, self.model = header, header.text(PREFIX + "model")
+        if self.model not in ("gpt2", "llama", "gemma4"):
+            raise GGToolsError(
+                f"the file's tokenizer model is {self.model!r}, which ggtools cannot run"
+            )
+        self.texts: list[str] = header.items(PREFIX + "tokens", "STRING")
+        self.ids = {text: index for index, text in enumerate(self.texts)}
+        if len(self.ids) < len(self.texts):
+            raise header.error(PREFIX + "tokens", "holds a token twice")
+        self.types = self._per_token("token_type", "INT32", TokenType.NORMAL)
+        self.scores = self._per_token("scores", "FLOAT32", 0)
+        if self.model != "llama" and PREFIX + "merges" not in header:
+            raise header.error(PREFIX + "merges", "is missing")
+        self.pre = header.text(PREFIX + "pre", "default") if self.model == "gpt2" else ""
+        self.space_prefix = self.model == "llama" and header.flag(PREFIX + "add_space_prefix", True)
+
+        bos, eos = {"gpt2": (11, 11), "llama": (1, 2), "gemma4": (-1, -1)}[self.model]
+        self.bos, self.eos = self._id("bos_token_id", bos), self._id("eos_token_id", eos)
+        usual = self.model != "gpt2" or _RULES.get(self.pre, _Rule(())).whole_words
+        adds_bos = header.flag(PREFIX + "add_bos_token", usual) or self.model == "gemma4"
+        self.before = [self.bos] if adds_bos and self.bos >= 0 else []
+        self.after = [self.eos] if header.flag(PREFIX + "add_eos_token", False) else []
+        named = {self.eos, *(self._id(key, -1) for key in STOP_KEYS)} - {-1}
+        self.stops = named | set(spelled_stops(self.ids))
+
+        self.stripping: set[str] = set()
+        cut = {
+            text
+            for text, kind in zip(self.texts, self.types, strict=True)
+            if kind in _CUT_OUT and text
+        }
+        cut |= {self.texts[index] for index in spelled_stops(self.ids)}
+        if re.search("phi-?3", header.text("general.name", "").lower()):
+            plain = {"<unk>", "<s>", "<|endoftext|>"}
+            if not self.ids.keys() >= plain | {"</s>"}:
+                raise header.error(
+                    "general.name", "makes llama.cpp expect Phi-3's tokens, which are absent"
+                )
+            self.stripping = cut - plain
+        self.cut = sorted(cut, key=lambda text: (-len(text.encode(errors="replace")), text))
+
+    def _per_token(self, key: str, kind: str, default: int) -> list[float]:
+        values = self.header.items(PREFIX + key, kind, default=[default] * len(self.texts))
+        if len(values) != len(self.texts):
+            raise self.header.error(
+                PREFIX + key, f"has {len(values)} items for {len(self.texts)} tokens"
+            )
+        return values
+
+    def _id(self, key: str, default: int) -> int:
+        index = self.header.count(PREFIX + key, default)
+        return next((each for each in (index, default) if each < len(self.texts)), -1)
+
+    @property
+    def chat(self) -> ChatTemplate | None:
+        ends = (self.texts[index] if index >= 0 else "" for index in (self.bos, self.eos))
+        return ChatTemplate(self.header.text(TEMPLATE), *ends) if TEMPLATE in self.header else None
+
+    @cached_property
+    def merges(self) -> list[str]:
+        return self.header.items(PREFIX + "merges", "STRING") if self.model != "llama" else []
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {merge: rank for rank, merge in reversed(list(enumerate(self.merges)))}
+
+    @property
+    def rule(self) -> _Rule:
+        if self.pre not in _RULES:
+            raise UnknownSplittingError(
+                f"{PREFIX}pre is {self.pre!r}, a pre-tokenizer that ggtools does not know"
+            )
+        return _RULES[self.pre]
+
+    def _fragments(self, text: str) -> list[str | int]:
+        """Special tokens are cut out one kind at a time, the longest first."""
+        fragments: list[str | int] = [text]
+        for token in (token for token in self.cut if token in text):
+            fragments = [piece for each in fragments for piece in self._cut_out(each, token)]
+        return [fragment for fragment in fragments if fragment != ""]
+
+    def _cut_out(self, fragment: str | int, token: str) -> Iterator[str | int]:
+        if isinstance(fragment, int):
+            yield fragment
+            return
+        first, *rest = fragment.split(token)
+        yield first
+        for part in rest:
+            yield self.ids[token]
+            yield part.lstrip(" \t\n\r\f\v") if token in self.stripping else part
+
+    def _with_bytes(self, symbols: list[str]) -> Iterator[int]:
+        for symbol in symbols:
+            if symbol in self.ids:
+                yield self.ids[symbol]
+                continue
+            for byte in symbol.encode(errors="replace"):
+                spellings = [] if self.model == "gpt2" else [f"<0x{byte:02X}>"]
+                spellings += [chr(byte)] * (byte < 128)
+                yield from [self.ids[text] for text in spellings if text in self.ids][:1]
+
+    def _by_rank(self, left: str, right: str) -> int | None:
+        return self._ranks.get(f"{left} {right}")
+
+    def _by_score(self, left: str, right: str) -> float | None:
+        return -self.scores[self.ids[left + right]] if left + right in self.ids else None
+
+    def _symbols(self, text: str) -> list[str]:
+        if self.model == "llama":
+            return _merge((" " * self.space_prefix + text).replace(" ", SPACE), self._by_score)
+        if self.model == "gemma4":
+            words = re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE))
+            whole = [word for word in words if word[0] == "\n"]
+        else:
+            import regex  # `dump` builds this class to check a file, but never splits a text.
+
+            words = [text]
+            for pattern in self.rule.patterns:
+                words = [
+                    piece for word in words for piece in regex.split(f"({pattern})", word) if piece
+                ]
+            words = [
+                word.encode(errors="replace").decode("latin-1").translate(_BYTE_LETTERS)
+                for word in words
+            ]
+            whole = words if self.rule.whole_words else []
+        known = {word: [word] for word in whole if word in self.ids}
+        for word in words:
+            if word not in known:
+                known[word] = _merge(word, self._by_rank)
+        return [symbol for word in words for symbol in known[word]]
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for fragment in self._fragments(text):
+            ids += (
+                [fragment]
+                if isinstance(fragment, int)
+                else self._with_bytes(self._symbols(fragment))
+            )
+        return ids
+
+    def _bytes(self, index: int) -> bytes:
+        text, kind = self.texts[index], self.types[index]
+        if kind == TokenType.BYTE and (match := re.fullmatch("<0x([0-9A-F]{2})>", text)):
+            return bytes.fromhex(match[1])
+        if kind != TokenType.NORMAL:
+            return b"" if kind == TokenType.UNUSED else text.encode(errors="replace")
+        if self.model == "gpt2":
+            return bytes(_LETTER_BYTES.get(letter, 63) for letter in text)
+        return text.replace(SPACE, " ").encode(errors="replace")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._bytes, ids)).decode(errors="replace")

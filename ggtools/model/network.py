@@ -1,0 +1,83 @@
+"""A whole model: embedding, layers and head."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ggtools.errors import GGToolsError
+from ggtools.model.parts import ACTIVATIONS, Linear, Norm, Part, soft_cap
+from ggtools.model.run import Run, Weight
+from ggtools.quant.codec import Floats
+
+DYNAMIC_ROPE, NO_WINDOW = "dynamic RoPE", "no sliding window"
+
+
+def look_up(table: Weight, ids: np.ndarray) -> Floats:
+    unique, places = np.unique(ids, return_inverse=True)
+    if unique[0] < 0 or unique[-1] >= table.tensor.rows:
+        index = unique[0] if unique[0] < 0 else unique[-1]
+        raise GGToolsError(f"{table.name} has {table.tensor.rows:,} rows, so none for id {index}")
+    rows = np.concatenate([table.tensor.values(int(i), int(i) + 1) for i in unique])
+    return rows[places.reshape(ids.shape)]
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """Gemma 4's second embedding, which gives every layer an input of its own."""
+
+    table: Weight
+    projection: Linear
+    norm: Norm
+
+    def compute(self, x: Floats, run: Run) -> Floats:
+        projected = self.norm(self.projection(x, run) * x.shape[-1] ** -0.5, run)
+        total = (projected + look_up(self.table, run.ids) * self.norm.size**0.5) * 0.5**0.5
+        return np.asarray(total).reshape(*run.ids.shape, -1, self.norm.size)
+
+
+@dataclass(frozen=True)
+class LayerInput(Part):
+    layer: int
+    gate: Linear
+    projection: Linear
+    activation: str
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        own = run.shared[LayerInputs][:, :, self.layer]
+        return self.projection(ACTIVATIONS[self.activation](self.gate(x, run)) * own, run)
+
+
+@dataclass(frozen=True)
+class Model:
+    embedding: Weight
+    layers: tuple[Part, ...]
+    final_norm: Norm
+    head: Linear
+    context_length: int
+    embedding_scale: float = 1.0
+    positions: Weight | None = None
+    layer_inputs: LayerInputs | None = None
+    logit_scale: float = 1.0
+    final_soft_cap: float | None = None
+    caveats: frozenset[str] = field(default=frozenset(), compare=False)
+    """Features that a source uses and the parts leave out, or that the runtime lacks."""
+
+    def embed(self, run: Run) -> Floats:
+        x = look_up(self.embedding, run.ids) * self.embedding_scale
+        if self.positions:
+            x += look_up(self.positions, run.positions)
+        if self.layer_inputs:
+            run.shared[LayerInputs] = self.layer_inputs.compute(x, run)
+        return x
+
+    def logits(self, x: Floats, run: Run) -> Floats:
+        logits = self.head(self.final_norm(x, run), run)
+        logits *= self.logit_scale
+        return soft_cap(logits, self.final_soft_cap)
+
+    def hidden(self, run: Run) -> Floats:
+        """The output of the last layer."""
+        x = self.embed(run)
+        for layer in self.layers:
+            x = layer(x, run)
+        return x

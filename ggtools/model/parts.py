@@ -1,0 +1,227 @@
+"""The simple parts of a model. Each field is a setting, a weight or another part."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ggtools.model.run import Run, Weight
+from ggtools.quant.codec import Floats
+from ggtools.tensors import select_rows
+
+
+class Part:
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        raise NotImplementedError
+
+    def in_convention_of(self, other: Self) -> Self:
+        """The same function, with its rows in the order in which `other` expects them."""
+        return self
+
+
+def sigmoid(x: Floats) -> Floats:
+    out = np.negative(x)
+    np.exp(out, out=out)
+    out += 1
+    return np.reciprocal(out, out=out)
+
+
+def silu(x: Floats) -> Floats:
+    out = sigmoid(x)
+    out *= x
+    return out
+
+
+def _gelu_tanh(x: Floats) -> Floats:
+    return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+
+
+def _gelu(x: Floats) -> Floats:
+    return np.asarray(x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2, np.float32)
+
+
+def softmax(x: Floats) -> Floats:
+    out = x - x.max(axis=-1, keepdims=True)
+    np.exp(out, out=out)
+    out /= out.sum(axis=-1, keepdims=True)
+    return out
+
+
+def soft_cap(x: Floats, cap: float | None) -> Floats:
+    return np.tanh(x / cap) * cap if cap else x
+
+
+ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "silu": silu,
+    "gelu_tanh": _gelu_tanh,
+    "gelu": _gelu,
+    "relu": lambda x: np.maximum(x, 0),
+}
+CLAMPED_SWIGLU = "clamped_swiglu"
+
+
+@dataclass(frozen=True)
+class Linear(Part):
+    weight: Weight
+    bias: Weight | None = None
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        out = run.multiply(self.weight, x)
+        if self.bias:
+            out += self.bias.tensor.array()
+        return out
+
+    def mapped(self, change: Callable[[Weight], Weight]) -> "Linear":
+        return Linear(change(self.weight), self.bias and change(self.bias))
+
+    def split(self, *heights: int) -> list["Linear"]:
+        """The projections that are stored one above the other in this one."""
+
+        def cut(top: int, height: int) -> Linear:
+            return self.mapped(lambda w: Weight(w.name, w.tensor.part(top, top + height)))
+
+        return [cut(sum(heights[:i]), height) for i, height in enumerate(heights)]
+
+    def unzip(self, run: int) -> list["Linear"]:
+        """The two projections that take turns in this one, `run` rows at a time."""
+
+        def cut(rows: range) -> Linear:
+            return self.mapped(lambda w: Weight(w.name, select_rows(w.tensor, 2 * run, rows)))
+
+        return [cut(range(run)), cut(range(run, 2 * run))]
+
+
+@dataclass(frozen=True)
+class Norm(Part):
+    """RMS norm, or LayerNorm if `centered`, over each run of `size` values."""
+
+    size: int
+    norm_epsilon: float
+    weight: Weight | None = None
+    bias: Weight | None = None
+    centered: bool = False
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        out = x.reshape(-1, self.size)
+        if self.centered:
+            out = out - out.mean(axis=1, keepdims=True)
+        squares = np.einsum("ij,ij->i", out, out)[:, None]
+        out = out / np.sqrt(squares / self.size + self.norm_epsilon)
+        if self.weight:
+            out *= self.weight.tensor.array()
+        if self.bias:
+            out += self.bias.tensor.array()
+        return out.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Scale(Part):
+    weight: Weight | None = None
+    multiplier: float = 1.0
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        return x * (
+            self.weight.tensor.array() * self.multiplier if self.weight else self.multiplier
+        )
+
+
+@dataclass(frozen=True)
+class Chain(Part):
+    steps: tuple[Part, ...]
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        for step in self.steps:
+            x = step(x, run)
+        return x
+
+
+def chain(*steps: Part | None) -> Chain:
+    return Chain(tuple(step for step in steps if step))
+
+
+@dataclass(frozen=True)
+class Sum(Part):
+    first: Part
+    second: Part
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        return self.first(x, run) + self.second(x, run)
+
+
+@dataclass(frozen=True)
+class Residual(Part):
+    branch: Part
+    residual_scale: float = 1.0
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        update = self.branch(x, run)
+        return x + (update if self.residual_scale == 1 else update * self.residual_scale)
+
+
+@dataclass(frozen=True)
+class Gated(Part):
+    body: Part
+    gate: Linear
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        return self.body(x, run) * sigmoid(self.gate(x, run))
+
+
+@dataclass(frozen=True)
+class FeedForward(Part):
+    gate: Linear | None
+    up: Linear
+    down: Linear
+    activation: str
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        up = self.up(x, run)
+        if self.gate is None:
+            return self.down(ACTIVATIONS[self.activation](up), run)
+        gate = self.gate(x, run)
+        if self.activation == CLAMPED_SWIGLU:
+            gate = np.minimum(gate, 7)
+            return self.down((np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate), run)
+        up *= ACTIVATIONS[self.activation](gate)
+        return self.down(up, run)
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    """Each token goes to its best experts. `stack` holds them all, along its weights' first axis."""
+
+    router: Part
+    stack: FeedForward
+    experts_used: int
+    renormalize: bool = True
+    input_norm: Norm | None = None
+    """Applies to what the experts see, not to what the router sees."""
+    scales: Weight | None = None
+
+    def _expert(self, index: int) -> FeedForward:
+        def pick(linear: Linear) -> Linear:
+            return linear.mapped(lambda weight: weight.of_expert(index))
+
+        stack = self.stack
+        return FeedForward(
+            stack.gate and pick(stack.gate), pick(stack.up), pick(stack.down), stack.activation
+        )
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        flat = x.reshape(-1, x.shape[-1])
+        chances = softmax(self.router(flat, run))
+        chosen = np.argsort(-chances, axis=1, kind="stable")[:, : self.experts_used]
+        shares = np.take_along_axis(chances, chosen, axis=1)
+        if self.renormalize:
+            shares /= shares.sum(axis=1, keepdims=True)
+        if self.scales:
+            shares *= self.scales.tensor.array()[chosen]
+        if self.input_norm:
+            flat = self.input_norm(flat, run)
+        out = np.zeros_like(flat)
+        for index in np.unique(chosen):
+            tokens, slots = np.nonzero(chosen == index)
+            out[tokens] += self._expert(int(index))(flat[tokens], run) * shares[tokens, slots, None]
+        return out.reshape(x.shape)

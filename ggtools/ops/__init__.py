@@ -1,0 +1,1 @@
+"""One module for each command. They return data and report progress; only the CLI prints."""

@@ -1,0 +1,163 @@
+"""Decides each tensor's type and importance for one output."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ggtools.dtypes import DTYPES, F32, FLOATS, DType
+from ggtools.errors import GGToolsError, listing
+from ggtools.formats.checkpoint import Checkpoint, Metadata
+from ggtools.formats.header import Header
+from ggtools.formats.imatrix import Importance
+from ggtools.patterns import matching
+from ggtools.pipeline.plan import Entry
+from ggtools.quant.codec import ENCODABLE, Floats, is_float
+from ggtools.quant.mixes import MIXES, Mix, Traits, fitting, is_quantizable, wanted_types
+
+_MXFP4 = DTYPES["MXFP4"]
+_MXFP4_FILE_TYPE = 38
+
+
+def find_type(name: str) -> DType:
+    dtype = DTYPES.get(name.strip().upper())
+    if dtype is None or dtype not in ENCODABLE:
+        raise GGToolsError(
+            f"unknown tensor type {name!r}; choose from {', '.join(t.name.lower() for t in ENCODABLE)}"
+        )
+    return dtype
+
+
+def quantizable(model: Checkpoint) -> list[str]:
+    return [
+        name
+        for name, tensor in model.tensors.items()
+        if is_quantizable(name, tensor.shape) and (is_float(tensor.dtype) or tensor.dtype.quantized)
+    ]
+
+
+def forced_types(model: Checkpoint, rules: Mapping[str, str]) -> dict[str, DType]:
+    """`rules` maps patterns to types. The first pattern that matches a tensor wins."""
+    forced: dict[str, DType] = {}
+    for pattern, type_name in rules.items():
+        dtype, names = find_type(type_name), matching(pattern, quantizable(model))
+        if not names:
+            reason = (
+                "only tensors that must stay F32"
+                if matching(pattern, model.tensors)
+                else "no tensor"
+            )
+            raise GGToolsError(f"--tensor-type {pattern} matches {reason}")
+        forced = dict.fromkeys(names, dtype) | forced
+    return forced
+
+
+def column_weights(
+    model: Checkpoint, entries: Mapping[str, Importance], origin: object
+) -> dict[str, Floats]:
+    """An importance matrix, checked against the model."""
+    weights = {}
+    for name in quantizable(model):
+        if name in entries:
+            tensor = model.tensors[name]
+            shape = tensor.shape[0] if len(tensor.shape) > 2 else 1, tensor.columns
+            if entries[name].sums.size != shape[0] * shape[1]:
+                raise GGToolsError(
+                    f"{origin} is for another model: it has {entries[name].sums.size} values "
+                    f"for {name}, which needs {shape[0] * shape[1]}"
+                )
+            weights[name] = entries[name].means().reshape(shape)
+    if not weights:
+        raise GGToolsError(f"{origin} is for another model: it names none of this one's tensors")
+    return weights
+
+
+def _traits(model: Checkpoint, has_imatrix: bool) -> Traits:
+    header = Header(model)
+    heads = header.per_layer("attention.head_count", 0)[:1] or [0]
+    kv_heads = header.per_layer("attention.head_count_kv", heads[0])[:1] or [0]
+    sharing = heads[0] // kv_heads[0] if kv_heads[0] else 0
+    return Traits(
+        header.architecture,
+        header.count("block_count"),
+        sharing,
+        header.count("expert_count", 0),
+        has_imatrix,
+    )
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked for, beyond the mix."""
+
+    forced: Mapping[str, DType] = field(default_factory=dict)
+    importance: Mapping[str, Floats] = field(default_factory=dict)
+    has_imatrix: bool = False
+    requantize: bool = False
+
+
+def choose_types(
+    model: Checkpoint, mix: Mix | None, choices: Choices
+) -> tuple[dict[str, DType], dict[str, DType]]:
+    """Each tensor's type, and what was wanted for those that had to fall back."""
+    names = quantizable(model)
+    if mix is None:
+        wanted = {name: model.tensors[name].origin for name in names}
+        wanted = {name: F32 if dtype.name == "F64" else dtype for name, dtype in wanted.items()}
+    else:
+        wanted = wanted_types(mix, _traits(model, choices.has_imatrix), names)
+        if DTYPES[mix.base].quantized and not choices.requantize:
+            # Such models were trained in MXFP4: any other quant type could only be worse.
+            wanted |= {name: _MXFP4 for name in names if model.tensors[name].dtype == _MXFP4}
+    wanted |= choices.forced
+    types = {name: F32 if is_float(t.dtype) else t.dtype for name, t in model.tensors.items()}
+    types |= {name: fitting(dtype, model.tensors[name].columns) for name, dtype in wanted.items()}
+    changed = [
+        n
+        for n, t in model.tensors.items()
+        if t.dtype.quantized and types[n] not in (t.dtype, *FLOATS)
+    ]
+    if changed and not choices.requantize:
+        raise GGToolsError(
+            f"{model.name} is already quantized ({listing(changed, 2)}), and quantizing again adds "
+            "error. Start from the original weights, or pass --requantize"
+        )
+    return types, {name: dtype for name, dtype in wanted.items() if types[name] != dtype}
+
+
+def entries_of(
+    model: Checkpoint, types: Mapping[str, DType], importance: Mapping[str, Floats]
+) -> list[Entry]:
+    return [
+        Entry.copy(name, tensor)
+        if types[name] == tensor.dtype and tensor.dtype not in FLOATS
+        else Entry(
+            name, tensor, types[name], importance.get(name) if types[name].quantized else None
+        )
+        for name, tensor in model.tensors.items()
+    ]
+
+
+def with_file_type(metadata: Metadata, mix: Mix | None, entries: Sequence[Entry]) -> Metadata:
+    """Add the keys that describe the quantization. Without a mix, the commonest type names it."""
+    weights: Counter[DType] = Counter()
+    for entry in entries:
+        weights[entry.dtype] += entry.tensor.count
+    commonest = weights.most_common(1)[0][0]
+    mix = mix or next((each for each in MIXES.values() if each.base == commonest.name), None)
+    stated = (
+        metadata.get("general.file_type")
+        if all(e.dtype == e.tensor.dtype for e in entries)
+        else None
+    )
+    file_type = _MXFP4_FILE_TYPE if commonest == _MXFP4 else mix.file_type if mix else 0
+    kept = {
+        key: value
+        for key, value in metadata.items()
+        if stated is not None or not key.startswith("quantize.")
+    }
+    return kept | {
+        "general.quantization_version": np.uint32(2),
+        "general.file_type": np.uint32(file_type) if stated is None else stated,
+    }

@@ -1,0 +1,103 @@
+"""`ggtools diff`."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggtools.checks.weights import measure
+from ggtools.errors import GGToolsError
+from ggtools.files import StrPath
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.gguf import encode_value
+from ggtools.formats.locate import open_checkpoint
+from ggtools.model.run import computing
+from ggtools.ops.dump import Key, summarise_key
+from ggtools.parallel import Progress, for_each, thread_count
+from ggtools.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class KeyChange:
+    """A side is None where the key is absent."""
+
+    name: str
+    first: Key | None
+    second: Key | None
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    name: str
+    types: tuple[str, str]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    rmse: float
+    relative_error: float
+    """RMSE over the first tensor's RMS. Both are NaN if the shapes differ or a value is NaN."""
+
+
+@dataclass(frozen=True)
+class Diff:
+    metadata: tuple[KeyChange, ...]
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+    changed: tuple[TensorChange, ...]
+    """The worst first."""
+    identical_tensors: int
+
+    @property
+    def equal(self) -> bool:
+        return not (self.metadata or self.added or self.removed or self.changed)
+
+
+def _key_changes(first: Checkpoint, second: Checkpoint) -> tuple[KeyChange, ...]:
+    changes = []
+    for name in first.metadata | second.metadata:
+        a, b = (each.metadata.get(name) for each in (first, second))
+        if a is None or b is None or encode_value(a) != encode_value(b):
+            changes.append(
+                KeyChange(name, *(None if v is None else summarise_key(v) for v in (a, b)))
+            )
+    return tuple(changes)
+
+
+def _same_bytes(a: Tensor, b: Tensor) -> bool:
+    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return alike and all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in a.chunks())
+
+
+def diff(
+    first: StrPath, second: StrPath, *, threads: int | None = None, progress: Progress | None = None
+) -> Diff:
+    """Compare two GGUF models or two safetensors models, however each is split."""
+    a, b, threads = open_checkpoint(first), open_checkpoint(second), thread_count(threads)
+    if a.format != b.format:
+        raise GGToolsError(
+            f"{a.name} is {a.format} but {b.name} is {b.format}; use `ggtools verify` to compare those"
+        )
+    pairs = {
+        name: (tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors
+    }
+    same: dict[str, bool] = {}
+    for_each(lambda name: same.setdefault(name, _same_bytes(*pairs[name])), pairs, threads)
+    unequal = {name: pair for name, pair in pairs.items() if not same[name]}
+    comparable = {name: (x, y) for name, (x, y) in unequal.items() if x.shape == y.shape}
+    with computing():
+        sums = dict(
+            zip(comparable, measure(list(comparable.values()), threads, progress), strict=True)
+        )
+    changes = [
+        TensorChange(
+            name,
+            (x.dtype.name, y.dtype.name),
+            (x.shape, y.shape),
+            math.sqrt(sums[name].ee / max(x.count, 1)) if name in sums else math.nan,
+            sums[name].relative_error if name in sums else math.nan,
+        )
+        for name, (x, y) in unequal.items()
+    ]
+    changes.sort(key=lambda change: -np.nan_to_num(change.relative_error, nan=math.inf))
+    added, removed = ([n for n in x.tensors if n not in y.tensors] for x, y in ((b, a), (a, b)))
+    return Diff(
+        _key_changes(a, b), tuple(added), tuple(removed), tuple(changes), len(pairs) - len(unequal)
+    )

@@ -1,0 +1,225 @@
+"""`ggtools dump`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ggtools.errors import GGToolsError
+from ggtools.files import StrPath
+from ggtools.formats import gguf
+from ggtools.formats.checkpoint import Checkpoint, Value, plain
+from ggtools.formats.folder import Folder
+from ggtools.formats.header import Header, UnloadableError, type_name
+from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.parallel import for_each, thread_count
+from ggtools.patterns import matching
+from ggtools.tensors import Stored, Tensor
+
+SHOWN_ITEMS = 8
+_LONGEST_NAME = 63
+
+
+@dataclass(frozen=True)
+class Key:
+    type: str
+    value: Any
+    """Of an array, only the first items."""
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Of the finite values, but for `non_finite`."""
+
+    minimum: float
+    maximum: float
+    rms: float
+    zeros: int
+    non_finite: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dimensions: tuple[int, ...]
+    """In the format's own order: innermost first in GGUF, last in safetensors."""
+    type: str
+    count: int
+    nbytes: int
+    stats: Stats | None = None
+
+
+@dataclass(frozen=True)
+class Dump:
+    format: str
+    files: tuple[str, ...]
+    size: int
+    architecture: str | None
+    parameters: int
+    context: int | None
+    bits_per_weight: float
+    metadata: dict[str, Key]
+    tensors: tuple[TensorInfo, ...]
+    warnings: tuple[str, ...]
+
+
+def _shortened(value: Value) -> Any:
+    if isinstance(value, str | np.generic):
+        return plain(value)
+    return [_shortened(item) for item in itertools.islice(value, SHOWN_ITEMS)]
+
+
+def summarise_key(value: Value) -> Key:
+    return Key(
+        type_name(value),
+        _shortened(value),
+        None if isinstance(value, str | np.generic) else len(value),
+    )
+
+
+def _stats(tensor: Tensor, threads: int) -> Stats:
+    pieces: dict[int, tuple[float, ...]] = {}
+
+    def measure(rows: tuple[int, int]) -> None:
+        values = tensor.values(*rows).ravel()
+        count, low, high = len(values), values.min(), values.max()
+        if not (np.isfinite(low) and np.isfinite(high)):
+            values = values[np.isfinite(values)]
+            low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
+        squares = np.einsum("i,i->", values, values, dtype=np.float64)
+        pieces[rows[0]] = low, high, squares, (values == 0).sum(), count - len(values)
+
+    for_each(measure, tensor.chunks(), threads if tensor.count > 1 << 20 else 1)
+    low, high, squares, zeros, bad = (
+        np.array([pieces[k] for k in sorted(pieces)], float).reshape(-1, 5).T
+    )
+    if not (finite := tensor.count - int(bad.sum())):
+        return Stats(math.nan, math.nan, math.nan, 0, tensor.count)
+    return Stats(
+        float(low.min()),
+        float(high.max()),
+        math.sqrt(squares.sum() / finite),
+        int(zeros.sum()),
+        int(bad.sum()),
+    )
+
+
+def _container_problems(checkpoint: Checkpoint) -> list[str]:
+    problems = [
+        f"key {key} nests arrays"
+        for key, value in checkpoint.metadata.items()
+        if isinstance(value, list)
+    ]
+    problems += [
+        f"the name {name} is over {_LONGEST_NAME} bytes"
+        for name in checkpoint.tensors
+        if len(name.encode(errors="replace")) > _LONGEST_NAME
+    ]
+    stored = [(name, t) for name, t in checkpoint.tensors.items() if isinstance(t, Stored)]
+    for (_, first), (name, second) in itertools.pairwise(stored):
+        end = first.offset + first.nbytes
+        if first.file is second.file and second.offset != end + -end % gguf.alignment(
+            checkpoint.metadata
+        ):
+            return [*problems, f"tensor {name} does not directly follow the one listed before it"]
+    return problems
+
+
+def load_problems(checkpoint: Checkpoint) -> list[str]:
+    """What would stop llama.cpp loading a GGUF file as a model."""
+    if checkpoint.get("general.type", "model") != "model":
+        return []
+    from ggtools.model import from_gguf
+    from ggtools.model.from_gguf.tokenizer import (
+        RuntimeTokenizer,
+        UnknownSplittingError,
+        has_tokenizer,
+    )
+
+    problems, unchecked = _container_problems(checkpoint), []
+
+    def check_tokenizer() -> None:
+        if (
+            has_tokenizer(header := Header(checkpoint))
+            and (tokenizer := RuntimeTokenizer(header)).pre
+        ):
+            _ = tokenizer.rule
+
+    for check in (lambda: from_gguf.build(checkpoint), check_tokenizer):
+        try:
+            check()
+        except UnloadableError as error:
+            problems.append(str(error))
+        except UnknownSplittingError as error:
+            unchecked.append(f"{error}; llama.cpp will refuse it unless it does")
+        except GGToolsError:
+            pass  # An architecture or a tokenizer that we cannot judge.
+    return [
+        f"llama.cpp would not load this: {problem}" for problem in dict.fromkeys(problems)
+    ] + unchecked
+
+
+def _open(source: StrPath) -> tuple[Checkpoint, dict[str, Any]]:
+    """The checkpoint, and the config.json that goes with a folder."""
+    place = locate(source, stream=True)
+    return read_checkpoint(place), place.json("config.json") if isinstance(place, Folder) else {}
+
+
+def read_key(source: StrPath, name: str) -> Any:
+    """The whole value of one key."""
+    checkpoint, config = _open(source)
+    if name not in checkpoint.metadata and name not in config:
+        raise GGToolsError(f"{checkpoint.name} has no key {name}")
+    return checkpoint.get(name, config.get(name))
+
+
+def _first(kind: type, *values: object) -> Any:
+    return next((value for value in values if type(value) is kind), None)
+
+
+def _config_key(value: object) -> Key:
+    if isinstance(value, list):
+        return Key("JSON", value[:SHOWN_ITEMS], len(value))
+    return Key("JSON", value)
+
+
+def dump(
+    source: StrPath, *, tensor: str | None = None, stats: bool = False, threads: int | None = None
+) -> Dump:
+    """Describe a GGUF file, a safetensors file or a model folder. Only `stats` reads any weights."""
+    checkpoint, config = _open(source)
+    names: Sequence[str] = list(checkpoint.tensors)
+    if tensor is not None and not (names := matching(tensor, names)):
+        raise GGToolsError(f"no tensor of {checkpoint.name} matches {tensor}")
+    is_gguf, threads = checkpoint.format == "gguf", thread_count(threads)
+    infos = tuple(
+        TensorInfo(
+            name,
+            t.shape[::-1] if is_gguf else t.shape,
+            t.dtype.name,
+            t.count,
+            t.nbytes,
+            _stats(t, threads) if stats else None,
+        )
+        for name, t in ((name, checkpoint.tensors[name]) for name in names)
+    )
+    architecture = _first(str, checkpoint.get("general.architecture"), config.get("model_type"))
+    text = _first(dict, config.get("text_config"), config)
+    stated = checkpoint.get(f"{architecture}.context_length")
+    metadata = {key: _config_key(value) for key, value in config.items()}
+    return Dump(
+        checkpoint.format,
+        tuple(file.name for file in checkpoint.files),
+        sum(file.size for file in checkpoint.files),
+        architecture,
+        checkpoint.parameters,
+        _first(int, stated, text.get("max_position_embeddings"), text.get("n_positions")),
+        8 * sum(t.nbytes for t in checkpoint.tensors.values()) / max(checkpoint.parameters, 1),
+        metadata | {key: summarise_key(value) for key, value in checkpoint.metadata.items()},
+        infos,
+        (*checkpoint.notes, *(load_problems(checkpoint) if is_gguf else ())),
+    )

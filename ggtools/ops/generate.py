@@ -1,0 +1,134 @@
+"""`ggtools generate`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggtools.chat import turns
+from ggtools.errors import GGToolsError
+from ggtools.files import StrPath
+from ggtools.model.parts import softmax
+from ggtools.model.run import Run, computing
+from ggtools.ops.runnable import Tokenizer, open_runnable
+from ggtools.parallel import thread_count
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    text: str | None
+    logit: float
+    probability: float
+    """At temperature 1."""
+
+
+@dataclass(frozen=True)
+class Step:
+    chosen: Candidate
+    top: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]
+    """The new ones, with the stop token if one came."""
+    text: str | None
+    """None for a model without a tokenizer."""
+    steps: tuple[Step, ...]
+    ended_by: str
+    """"stop token", "max tokens" or "context"."""
+
+
+def _prompt_ids(prompt: str | Sequence[int], chat: bool, tokenizer: Tokenizer | None) -> list[int]:
+    if not isinstance(prompt, str):
+        if chat:
+            raise GGToolsError("--chat needs a text, not ids")
+        return list(prompt)
+    if tokenizer is None:
+        raise GGToolsError("the model has no tokenizer; give the prompt as token ids, with --ids")
+    if not chat:
+        return tokenizer.before + tokenizer.encode(prompt)
+    if tokenizer.chat is None:
+        raise GGToolsError("the model has no chat template, so --chat cannot be used")
+    return tokenizer.encode(tokenizer.chat.render(turns(prompt)))
+
+
+def generate(
+    model: StrPath,
+    prompt: str | Sequence[int],
+    *,
+    chat: bool = False,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    max_tokens: int = 32,
+    top: int = 0,
+    lora: StrPath | None = None,
+    threads: int | None = None,
+    on_text: Callable[[str], None] | None = None,
+) -> Generation:
+    """Continue a text or a list of ids with the verifier's forward pass. Greedy at temperature 0.
+
+    `on_text` receives the text as it grows.
+    """
+    if not 0 <= temperature < math.inf or min(max_tokens, top, seed or 0) < 0:
+        raise GGToolsError("temperature, seed, max tokens and top must not be negative")
+    opened, threads = open_runnable(model, lora), thread_count(threads)
+    network, tokenizer = opened.model, opened.tokenizer
+    given = _prompt_ids(prompt, chat, tokenizer)
+    if not 0 < len(given) <= network.context_length:
+        raise GGToolsError(
+            f"the prompt has {len(given):,} tokens, but must have 1 to {network.context_length:,}"
+        )
+    if not all(0 <= index < network.embedding.tensor.rows for index in given):
+        raise GGToolsError(f"token ids must be from 0 to {network.embedding.tensor.rows - 1}")
+
+    def text_of(ids: list[int]) -> str | None:
+        # Decoded after the prompt's last token, so that a leading space survives.
+        return tokenizer and tokenizer.decode(given[-1:] + ids).removeprefix(
+            tokenizer.decode(given[-1:])
+        )
+
+    ids, steps, cache, random = (
+        list[int](),
+        list[Step](),
+        dict[object, object](),
+        np.random.default_rng(seed),
+    )
+    ended_by, text, shown = "max tokens", text_of([]), 0
+    with computing():
+        while len(ids) < max_tokens:
+            if len(given) + len(ids) > network.context_length:
+                ended_by = "context"
+                break
+            run = Run(
+                np.array([ids[-1:] or given]),
+                threads,
+                len(given) + len(ids) - 1 if ids else 0,
+                cache,
+            )
+            logits = network.logits(network.hidden(run)[:, -1:], run)[0, 0]
+            if not np.isfinite(logits).all():
+                raise GGToolsError("the model's logits are not finite; try `ggtools dump --stats`")
+            noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
+            ids.append(int(np.argmax(logits + noise)))
+            chances = softmax(logits)
+            ranked = (
+                (ids[-1], *np.argsort(-logits, kind="stable")[:top].tolist()) if top else ids[-1:]
+            )
+            chosen, *best = (
+                Candidate(i, text_of([i]), float(logits[i]), float(chances[i])) for i in ranked
+            )
+            steps.append(Step(chosen, tuple(best)))
+            if tokenizer and ids[-1] in tokenizer.stops:
+                ended_by = "stop token"
+                break
+            text = text_of(ids)
+            if on_text and text and not text.endswith("\ufffd"):  # Wait for a whole character.
+                on_text(text[shown:])
+                shown = len(text)
+    if on_text and text and text[shown:]:
+        on_text(text[shown:])
+    return Generation(tuple(given), tuple(ids), text, tuple(steps), ended_by)

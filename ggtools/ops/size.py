@@ -1,0 +1,160 @@
+"""`ggtools size`."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtools.dtypes import F32
+from ggtools.errors import GGToolsError
+from ggtools.files import LocalFile, StrPath
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.folder import Folder
+from ggtools.formats.header import Header
+from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.model import from_gguf
+from ggtools.model.attention import Attention
+from ggtools.ops import choose
+from ggtools.ops.translate import draw, metadata_of
+from ggtools.pipeline.plan import lay_out
+from ggtools.quant.mixes import MIXES, Mix
+from ggtools.source.config import Config
+from ggtools.source.loading import read_config
+from ggtools.source.tokenizer import read_tokenizer
+from ggtools.source.tokenizer.pieces import NoTokenizerError
+from ggtools.tensors import Placeholder, Tensor
+
+_SHARES = {
+    "other": r"norm|^rope_",
+    "embeddings": r"token_embd|position_embd|^output\.",
+    "attention": r"\.(attn|ssm)_",
+    "feed_forward": r"\.ffn_",
+}
+_USUAL_CONTEXTS = (2048, 8192, 32768, 131072)
+_CACHE_ITEM_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Size:
+    architecture: str
+    parameters: int
+    active_parameters: int
+    """Those that one token uses: fewer than all, in a model with experts."""
+    shares: dict[str, int]
+    file_sizes: dict[str, int]
+    kv_bytes_per_token: int
+    """Of a 16-bit cache, before any sliding window is full."""
+    kv_bytes: dict[int, int]
+    """By context."""
+    flops_per_token: int
+    """Of the matrix multiplications by weights."""
+    attention_flops_per_token: int
+    """On top of those, at the end of `context`."""
+    context: int
+    notes: tuple[str, ...]
+
+
+def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
+    """The model that convert would write, and those of its tensors that are not parameters."""
+    blueprint, tokenizer = draw(config, not config.tied), None
+    notes: tuple[str, ...] = ()
+    try:
+        tokenizer = read_tokenizer(folder, config, folder) if folder else None
+    except NoTokenizerError:
+        pass
+    if tokenizer is None:
+        notes = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
+    metadata, _ = metadata_of(blueprint, tokenizer, folder.title if folder else "model")
+    tensors: dict[str, Tensor] = blueprint.constants | {
+        r.target: Placeholder(r.shape, F32) for r in blueprint.rules
+    }
+    derived = set(blueprint.constants) | ({"output.weight"} if config.tied else set())
+    return Checkpoint(config.origin, "gguf", metadata, tensors, notes=notes), derived
+
+
+def _open(name: StrPath) -> tuple[Checkpoint, set[str]]:
+    place = locate(name, stream=True)
+    if isinstance(place, Folder):
+        return _from_settings(read_config(place), place)
+    if place.name.lower().endswith(".json"):
+        return _from_settings(Config(place.json(), place.name), None)
+    if (checkpoint := read_checkpoint(place)).format != "gguf":
+        raise GGToolsError(
+            f"{place} holds only weights; name the model's folder or its config.json"
+        )
+    return checkpoint, set()
+
+
+def _attention_layers(part: object) -> Iterator[Attention]:
+    if isinstance(part, Attention):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _attention_layers(item)
+    elif dataclasses.is_dataclass(part):
+        yield from _attention_layers(tuple(vars(part).values()))
+
+
+def _file_size(model: Checkpoint, mix: Mix) -> int:
+    types, _ = choose.choose_types(model, mix, choose.Choices(requantize=True))
+    entries = choose.entries_of(model, types, {})
+    return lay_out(
+        Path(), "gguf", choose.with_file_type(model.metadata, mix, entries), entries
+    ).size
+
+
+def size(model: StrPath, context: int | None = None) -> Size:
+    """Sizes and costs, from a config.json, a folder, a hub model or a GGUF file. No weights are read."""
+    if context is not None and context < 1:
+        raise GGToolsError(f"the context must be at least 1, not {context}")
+    checkpoint, derived = _open(model)
+    header, network = Header(checkpoint), from_gguf.build(checkpoint)
+    counts = {
+        name: tensor.count for name, tensor in checkpoint.tensors.items() if name not in derived
+    }
+    shares = dict.fromkeys(reversed(_SHARES), 0)
+    for name, count in counts.items():
+        shares[
+            next((share for share, pattern in _SHARES.items() if re.search(pattern, name)), "other")
+        ] += count
+    experts, used = header.count("expert_count", 0) or 1, header.count("expert_used_count", 0) or 1
+    active = {
+        name: count // experts * used if "_exps." in name else count
+        for name, count in counts.items()
+    }
+    multiplied = sum(
+        n
+        for name, n in active.items()
+        if name.startswith("blk.") and len(checkpoint.tensors[name].shape) > 1
+    )
+
+    longest, layers = network.context_length, list(_attention_layers(network.layers))
+    context = context or longest
+
+    def seen(layer: Attention, tokens: int) -> int:
+        return min(tokens, layer.sliding_window or tokens) * layer.head_size
+
+    def cache(tokens: int) -> int:
+        return sum(
+            2 * _CACHE_ITEM_BYTES * each.kv_head_count * seen(each, tokens)
+            for each in layers
+            if each.key
+        )
+
+    return Size(
+        header.architecture,
+        sum(counts.values()),
+        sum(active.values()),
+        shares,
+        {name: _file_size(checkpoint, mix) for name, mix in MIXES.items()},
+        cache(1),
+        {
+            n: cache(n)
+            for n in sorted({*(n for n in _USUAL_CONTEXTS if n < longest), longest, context})
+        },
+        2 * (multiplied + network.head.weight.tensor.count),
+        sum(4 * layer.head_count * seen(layer, context) for layer in layers),
+        context,
+        checkpoint.notes,
+    )

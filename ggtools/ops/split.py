@@ -1,0 +1,66 @@
+"""`ggtools split` and `ggtools merge`."""
+
+import os
+import re
+from pathlib import Path
+
+from ggtools.errors import GGToolsError
+from ggtools.files import LocalFile, StrPath
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.folder import INDEX, SINGLE, Folder
+from ggtools.formats.locate import local_paths, locate, read_checkpoint
+from ggtools.ops.written import Written, copies, side_files, write_all
+from ggtools.parallel import Progress
+from ggtools.pipeline.execute import Workers
+from ggtools.pipeline.plan import lay_out_parts, oversized
+from ggtools.units import parse_size
+
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
+
+
+def open_whole(source: StrPath) -> tuple[Folder | LocalFile, Checkpoint]:
+    """Like opening any model, but a numbered safetensors shard stands for all of them."""
+    place = locate(source)
+    if isinstance(place, LocalFile) and _SHARD.search(place.name):
+        place = LocalFile.at(_SHARD.sub(".safetensors.index.json", place.name))
+    return place, read_checkpoint(place)
+
+
+def _repack(
+    source: StrPath, output: StrPath, limit: int | None, force: bool, workers: Workers
+) -> Written:
+    place, model = open_whole(source)
+    path, folder = Path(output), None
+    if path.suffix.lower() in {".gguf", ".safetensors"} - {f".{model.format}"}:
+        raise GGToolsError(
+            f"{model.name} is {model.format}; use `ggtools convert` or `export` to change formats"
+        )
+    if model.format == "safetensors" and path.suffix.lower() != ".safetensors":
+        folder, path = path, path / SINGLE
+        stale = folder / (INDEX if limit is None else SINGLE)
+        if os.path.lexists(stale):
+            raise GGToolsError(
+                f"{stale} would be mistaken for the new weights; choose another folder"
+            )
+    outputs = lay_out_parts(path, model.format, model.metadata, copies(model), limit)
+    notes = [*model.notes, *oversized(outputs, limit)]
+    if folder and isinstance(place, Folder):
+        outputs += side_files(place, folder)
+    inputs = local_paths(model) + (place.paths() if isinstance(place, Folder) else [place.path])
+    return write_all(outputs, inputs, force, workers, notes, folder)
+
+
+def split(
+    source: StrPath, output: StrPath, max_size: int | str, *, force: bool = False,
+    threads: int | None = None, progress: Progress | None = None,
+) -> Written:  # fmt: skip
+    """Cut a model into numbered parts of at most `max_size`, named after `output`."""
+    return _repack(source, output, parse_size(max_size), force, Workers(threads, progress=progress))
+
+
+def merge(
+    first: StrPath, output: StrPath, *, force: bool = False, threads: int | None = None,
+    progress: Progress | None = None,
+) -> Written:  # fmt: skip
+    """Join the parts of a model into one file."""
+    return _repack(first, output, None, force, Workers(threads, progress=progress))

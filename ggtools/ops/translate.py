@@ -1,0 +1,97 @@
+"""Presents any source as the GGUF model that it would become, without writing anything."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtools.arch import FAMILIES
+from ggtools.arch.family import Blueprint
+from ggtools.errors import GGToolsError
+from ggtools.files import StrPath
+from ggtools.formats.checkpoint import Checkpoint, Metadata
+from ggtools.formats.folder import Folder
+from ggtools.formats.locate import local_paths, locate, read_checkpoint
+from ggtools.source.config import Config
+from ggtools.source.loading import HEAD, Source, load_source, read_config
+from ggtools.source.tokenizer import SourceTokenizer, read_tokenizer
+from ggtools.vocab.from_gguf import inexpressible
+from ggtools.vocab.to_gguf import Translation, without_tokenizer
+
+SOURCE_KEY = "ggtools.source"
+"""JSON: what GGUF's own keys cannot hold, for `export`. docs/formats.md defines it."""
+SOURCE_KEY_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Opened:
+    """`gguf` is the model in GGUF's terms. `source` is None if it was a GGUF file to begin with."""
+
+    gguf: Checkpoint
+    source: Source | None
+    paths: list[Path]
+
+
+def draw(config: Config, has_head: bool) -> Blueprint:
+    return FAMILIES[config.model_type].blueprint(config, has_head)
+
+
+def metadata_of(
+    blueprint: Blueprint, tokenizer: SourceTokenizer | None, name: str
+) -> tuple[Metadata, list[str]]:
+    """All keys but those that depend on the quant type, and notes for the user."""
+    config, notes = blueprint.config, list(blueprint.notes)
+    kept: dict[str, object] = {"version": SOURCE_KEY_VERSION, "model_type": config.model_type}
+    kept["config"] = {key: config.values.get(key) for key in sorted(blueprint.inexpressible)}
+    vocabulary = without_tokenizer()
+    if tokenizer is not None:
+        translation = Translation(tokenizer, config.vocab, blueprint.architecture, name)
+        name, vocabulary, kept["tokenizer"] = (
+            translation.name,
+            translation.keys,
+            inexpressible(tokenizer),
+        )
+        notes += translation.notes
+    general: Metadata = {
+        "general.architecture": blueprint.architecture,
+        "general.type": "model",
+        "general.name": name,
+    }
+    own: Metadata = {SOURCE_KEY: json.dumps(kept, separators=(",", ":"))}
+    return general | blueprint.keys | own | vocabulary, notes
+
+
+def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
+    blueprint = draw(source.config, HEAD in source.tensors)
+    tensors = blueprint.assemble(source.tensors)
+    tokenizer = (
+        read_tokenizer(source.tokenizer_folder, source.config, source.folder)
+        if with_tokenizer
+        else None
+    )
+    metadata, notes = metadata_of(blueprint, tokenizer, source.folder.title)
+    return Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))
+
+
+def open_model(
+    name: StrPath, *, lora: StrPath | None = None, tokenizer: bool = True, stream: bool = False,
+    glance: bool = False,
+) -> Opened:  # fmt: skip
+    place = locate(name, stream)
+    if isinstance(place, Folder):
+        if lora is None:
+            config = read_config(place)
+            draw(config, has_head=not config.tied)  # Refuse bad settings before any download.
+        source = load_source(place, lora, stream, glance)
+        return Opened(_translate(source, tokenizer), source, source.paths)
+    checkpoint = read_checkpoint(place)
+    if checkpoint.format != "gguf":
+        raise GGToolsError(
+            f"{place} holds only weights; name the model's folder, which holds config.json"
+        )
+    if lora is not None or not tokenizer:
+        raise GGToolsError(
+            "--lora and --no-tokenizer need a model folder as the source, not a GGUF file"
+        )
+    if not checkpoint.tensors or checkpoint.get("general.type") == "imatrix":
+        raise GGToolsError(f"{place} is not a model with weights")
+    return Opened(checkpoint, None, local_paths(checkpoint))

@@ -1,0 +1,1 @@
+"""Writing files: a plan fixes every byte's place from headers, then tasks fill them in."""

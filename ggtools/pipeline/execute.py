@@ -1,0 +1,89 @@
+"""Runs a plan's tasks, on this machine's threads or on any executor, and writes the bytes."""
+
+import concurrent.futures as futures
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtools.errors import file_errors
+from ggtools.parallel import Progress, for_each, thread_count
+from ggtools.pipeline.plan import Output, Task, tasks
+from ggtools.pipeline.staging import staged
+from ggtools.quant.codec import Rows
+from ggtools.tensors import CHUNK_WEIGHTS
+
+_REMOTE_TASK_WEIGHTS = 8 * CHUNK_WEIGHTS  # A request or a message costs more than a local read.
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who does the work, and who hears of it."""
+
+    threads: int | None = None
+    executor: futures.Executor | None = None
+    progress: Progress | None = None
+    remote_source: bool = False
+
+
+class _Writer:
+    """Only this process writes: several hosts cannot safely share one file."""
+
+    def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], report: Progress | None):
+        self.outputs, self.paths, self.report = outputs, paths, report
+        self.total = sum(entry.nbytes for output in outputs for entry in output.entries)
+        self.done, self.lock = 0, threading.Lock()
+
+    def put(self, output: int, offset: int, data: bytes | memoryview) -> None:
+        name = self.outputs[output].path
+        with file_errors("write", name), open(self.paths[output], "r+b") as stream:
+            stream.seek(offset)
+            stream.write(data)
+
+    def store(self, task: Task, results: Sequence[Rows]) -> None:
+        for target, data in zip(task.targets, results, strict=True):
+            for output, offset in target.places:
+                self.put(output, offset, data.data)
+            if self.report:
+                with self.lock:
+                    self.done += data.nbytes * len(target.places)
+                    self.report("writing", self.done, self.total)
+
+
+def _run_on(executor: futures.Executor, work: Iterable[Task], writer: _Writer, depth: int) -> None:
+    """Keep `depth` tasks in flight, so that results never pile up."""
+    pending: deque[tuple[Task, futures.Future[list[Rows]]]] = deque()
+
+    def drain(keep: int) -> None:
+        while len(pending) > keep:
+            task, future = pending.popleft()
+            writer.store(task, future.result())
+
+    try:
+        for task in work:
+            pending.append((task, executor.submit(Task.run, task)))
+            drain(depth)
+        drain(0)
+    finally:
+        for _, future in pending:
+            future.cancel()
+
+
+def fill(outputs: Sequence[Output], paths: Sequence[Path], workers: Workers) -> None:
+    """Write the outputs into existing files. Headers go last: an unfinished file has none."""
+    writer, threads = _Writer(outputs, paths, workers.progress), thread_count(workers.threads)
+    remote = workers.executor or workers.remote_source
+    work = tasks(outputs, _REMOTE_TASK_WEIGHTS if remote else CHUNK_WEIGHTS)
+    if workers.executor:
+        _run_on(workers.executor, work, writer, max(32, 2 * threads))
+    else:
+        for_each(lambda task: writer.store(task, task.run()), work, threads)
+    for index, output in enumerate(outputs):
+        writer.put(index, 0, output.header)
+
+
+def write(outputs: Sequence[Output], inputs: Iterable[Path], force: bool, workers: Workers) -> None:
+    """Write the outputs whole, or not at all."""
+    with staged(outputs, inputs, force) as paths:
+        fill(outputs, paths, workers)

@@ -1,0 +1,189 @@
+"""Lays out output files, and cuts the work of filling them into independent tasks."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ggtools.dtypes import DTYPES, DType
+from ggtools.errors import GGToolsError
+from ggtools.formats import gguf, safetensors
+from ggtools.formats.checkpoint import Metadata
+from ggtools.quant.codec import BadValuesError, Floats, Rows, encode
+from ggtools.tensors import CHUNK_WEIGHTS, Stored, Tensor
+
+Format = Literal["gguf", "safetensors"]
+
+MAX_PARTS = 65535
+_COPY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A tensor to write, and how."""
+
+    name: str
+    tensor: Tensor
+    dtype: DType
+    importance: Floats | None = None
+    """A weight for each column's error: one row, or one for each expert."""
+    verbatim: bool = False
+    """Copy the bytes unseen. Otherwise even an unchanged type is checked for NaN and Inf."""
+
+    @classmethod
+    def copy(cls, name: str, tensor: Tensor) -> "Entry":
+        return cls(name, tensor, tensor.dtype, verbatim=True)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.tensor.count)
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    path: Path
+    header: bytes
+    size: int
+    entries: Sequence[Entry] = ()
+    offsets: Sequence[int] = ()
+
+    @classmethod
+    def of_text(cls, path: Path, text: str) -> "Output":
+        data = text.encode("utf-8", "replace")
+        return cls(path, data, len(data))
+
+
+def lay_out(path: Path, form: Format, metadata: Metadata, entries: Sequence[Entry]) -> Output:
+    layout = gguf.layout if form == "gguf" else safetensors.layout
+    header, offsets, size = layout(metadata, {e.name: (e.tensor.shape, e.dtype) for e in entries})
+    return Output(path, header, size, entries, offsets)
+
+
+def lay_out_parts(
+    path: Path, form: Format, metadata: Metadata, entries: Sequence[Entry], limit: int | None
+) -> list[Output]:
+    """One file, or with a `limit` as many numbered parts as keep each within it.
+
+    Safetensors parts come with their index, which is the first output.
+    """
+    if limit is None:
+        return [lay_out(path, form, metadata, entries)]
+
+    def part(index: int, count: int, chosen: Sequence[Entry]) -> Output:
+        keys = metadata
+        if form == "gguf":
+            kept = {k: v for k, v in metadata.items() if index == 0 or k == "general.alignment"}
+            numbers = np.uint16(index), np.uint16(count), np.int32(len(entries))
+            keys = kept | dict(zip(gguf.SPLIT_KEYS, numbers, strict=True))
+        name = f"{gguf.part_name(path.name.removesuffix('.' + form), index, count)}.{form}"
+        return lay_out(path.with_name(name), form, keys, chosen)
+
+    groups: list[Sequence[Entry]] = []
+    rest = list(entries)
+    while rest or not groups:
+        if len(groups) == MAX_PARTS:
+            raise GGToolsError(f"parts of {limit:,} bytes would number more than {MAX_PARTS:,}")
+        total = count = 0
+        while count < len(rest) and (total := total + rest[count].nbytes) <= limit:
+            count += 1
+        while count and part(len(groups), 1, rest[:count]).size > limit:
+            count -= 1
+        # GGUF's first part may hold just the metadata; any other takes at least one tensor.
+        count = max(count, 1 if groups or form != "gguf" else 0)
+        groups.append(rest[:count])
+        del rest[:count]
+    parts = [part(index, len(groups), group) for index, group in enumerate(groups)]
+    if form == "gguf":
+        return parts
+    index = {
+        "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
+        "weight_map": {entry.name: each.path.name for each in parts for entry in each.entries},
+    }
+    name = f"{path.name.removesuffix('.safetensors')}.safetensors.index.json"
+    return [Output.of_text(path.with_name(name), json.dumps(index, indent=2) + "\n"), *parts]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One encoding of a task's rows, and each (output, offset) that receives it."""
+
+    dtype: DType
+    importance: Floats | None
+    verbatim: bool
+    places: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Reads some rows once and encodes them for every output. It can be sent to another host."""
+
+    name: str
+    rows: Tensor
+    targets: Sequence[Target]
+
+    def run(self) -> list[Rows]:
+        data, dtype = self.rows.read(0, self.rows.rows), self.rows.dtype
+        try:
+            return [
+                data if target.verbatim else encode(data, dtype, target.dtype, target.importance)
+                for target in self.targets
+            ]
+        except BadValuesError as error:
+            raise GGToolsError(f"tensor {self.name} {error}") from None
+
+
+def _copy_tasks(entry: Entry, tensor: Stored, output: int, offset: int) -> Iterator[Task]:
+    """Stored bytes are cut without regard to rows, which may be of any length."""
+    for start in range(0, tensor.nbytes, _COPY_BYTES):
+        count = min(_COPY_BYTES, tensor.nbytes - start)
+        piece = Stored(tensor.file, tensor.offset + start, (count,), DTYPES["U8"])
+        yield Task(entry.name, piece, [Target(piece.dtype, None, True, [(output, offset + start)])])
+
+
+def _row_tasks(uses: Sequence[tuple[Entry, int, int]], weights: int) -> Iterator[Task]:
+    name, tensor = uses[0][0].name, uses[0][0].tensor
+    # Experts with their own importance are never mixed in one task.
+    experts = max(1 if e.importance is None else len(e.importance) for e, _, _ in uses)
+    height = tensor.rows // experts
+    for expert in range(experts):
+        matrix = tensor.window(expert * height, (height, tensor.columns))
+        for start, stop in matrix.chunks(weights):
+            first = expert * height + start
+            targets: dict[tuple[DType, int], Target] = {}
+            for entry, output, offset in uses:
+                row = None if entry.importance is None else entry.importance[expert]
+                target = Target(entry.dtype, row, entry.verbatim)
+                target = targets.setdefault((entry.dtype, id(entry.importance)), target)
+                target.places.append((output, offset + entry.dtype.nbytes(first * tensor.columns)))
+            rows = tensor.window(first, (stop - start, tensor.columns))
+            yield Task(name, rows, list(targets.values()))
+
+
+def _uses(outputs: Sequence[Output]) -> Mapping[Tensor, list[tuple[Entry, int, int]]]:
+    uses: dict[Tensor, list[tuple[Entry, int, int]]] = {}
+    for index, output in enumerate(outputs):
+        for entry, offset in zip(output.entries, output.offsets, strict=True):
+            uses.setdefault(entry.tensor, []).append((entry, index, offset))
+    return uses
+
+
+def tasks(outputs: Sequence[Output], weights: int = CHUNK_WEIGHTS) -> Iterator[Task]:
+    """Everything but the headers. The bytes do not depend on `weights`, a task's size."""
+    for tensor, uses in _uses(outputs).items():
+        if isinstance(tensor, Stored) and len(uses) == 1 and uses[0][0].verbatim:
+            yield from _copy_tasks(uses[0][0], tensor, *uses[0][1:])
+        else:
+            yield from _row_tasks(uses, weights)
+
+
+def oversized(outputs: Sequence[Output], limit: int | None) -> list[str]:
+    """A note for each part that could not be kept within `limit`."""
+    return [
+        f"{output.path.name} exceeds {limit:,} bytes: "
+        + (f"tensor {output.entries[0].name} alone does" if output.entries else "its metadata does")
+        for output in outputs
+        if limit is not None and output.size > limit and output.path.suffix != ".json"
+    ]

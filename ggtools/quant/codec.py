@@ -1,0 +1,137 @@
+"""Turns rows of one type into rows of another. Rows are 2-D arrays of bytes."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, DType
+from ggtools.errors import GGToolsError
+from ggtools.quant.layouts import LAYOUTS
+
+Rows: TypeAlias = NDArray[np.uint8]
+Floats: TypeAlias = NDArray[np.float32]
+
+ENCODABLE = (*FLOATS, *LAYOUTS)
+
+_LANES = 16
+_ROUNDS_TO_INFINITY = {F16: 65520.0, BF16: 2.0**128 - 2.0**119}
+_LARGEST_QUANTIZABLE = 1e9  # Beyond every type's reach, yet too small to overflow the search.
+_NUMPY_TYPES = {
+    "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8",
+    "BOOL": "u1", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
+}  # fmt: skip
+_FP8_TYPES = {
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}  # fmt: skip
+
+
+class BadValuesError(GGToolsError):
+    """Values that cannot be stored. The message continues a sentence that names the tensor."""
+
+
+def _kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
+    from ggtools.quant import jit  # Commands that only read headers never load LLVM.
+
+    return jit.kernel(module, builder, *arguments)
+
+
+def _as_float(bits: int) -> float:
+    return float(struct.unpack("<f", struct.pack("<I", bits))[0])
+
+
+def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
+    """Convert between float types; also return the largest magnitude, or NaN."""
+    count = rows.size // source.size
+    if spare := -count % _LANES:
+        padded = np.append(rows, np.zeros(spare * source.size, np.uint8))
+        out, peak = _cast(padded[None], source, target)
+        return out[0, : count * target.size].reshape(len(rows), -1), peak
+    width = rows.shape[1] // source.size * target.size
+    out = rows if source == target else np.empty((len(rows), width), np.uint8)
+    address = 0 if out is rows else out.ctypes.data
+    cast = _kernel("floats", "build_cast")
+    peak = cast(rows.ctypes.data, FLOATS.index(source), count, address, FLOATS.index(target))
+    return out, _as_float(peak)
+
+
+def decode(rows: Rows, dtype: DType) -> Floats:
+    """The values of rows stored as `dtype`."""
+    rows = np.ascontiguousarray(rows)
+    if dtype == F32:
+        return rows.view(np.float32)
+    if dtype in FLOATS:
+        return _cast(rows, dtype, F32)[0].view(np.float32)
+    if dtype in LAYOUTS:
+        blocks = rows.shape[1] // dtype.size
+        out = np.empty((len(rows), blocks * dtype.block), np.float32)
+        kernel = _kernel("decode", "build_decode", dtype.name)
+        kernel(rows.ctypes.data, len(rows), blocks, out.ctypes.data)
+        return out
+    if dtype.name in _NUMPY_TYPES:
+        with np.errstate(over="ignore"):
+            return rows.view(_NUMPY_TYPES[dtype.name]).astype(np.float32)
+    if dtype.name in _FP8_TYPES:
+        import ml_dtypes
+
+        return rows.view(getattr(ml_dtypes, _FP8_TYPES[dtype.name])).astype(np.float32)
+    return _decode_with_gguf(rows, dtype)
+
+
+def _decode_with_gguf(rows: Rows, dtype: DType) -> Floats:
+    import gguf
+
+    try:
+        values = gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[dtype.name])
+    except (KeyError, NotImplementedError):
+        raise GGToolsError(f"values of type {dtype} cannot be decoded") from None
+    return np.asarray(values, np.float32)
+
+
+@functools.cache
+def _uniform(columns: int) -> Floats:
+    return np.ones(columns, np.float32)
+
+
+def _usable(importance: Floats) -> Floats:
+    """Scale importance to at most 1 and keep it above 0, so that no sum degenerates."""
+    return np.maximum(importance / (importance.max() or 1), 1e-9, dtype=np.float32)
+
+
+def encode(rows: Rows, source: DType, target: DType, importance: Floats | None = None) -> Rows:
+    """Store rows as `target`, refusing NaN, infinity and values that `target` cannot hold.
+
+    `importance` weights the error in each column.
+    """
+    rows = np.ascontiguousarray(rows)
+    if source not in FLOATS:
+        rows, source = decode(rows, source).view(np.uint8), F32
+    if target in FLOATS:
+        out, peak = _cast(rows, source, target)
+        fits = peak < _ROUNDS_TO_INFINITY.get(target, np.inf)
+    else:
+        columns = rows.shape[1] // source.size
+        if columns % target.block or (importance is not None and importance.shape != (columns,)):
+            raise ValueError(f"rows of {columns} do not fit {target} or their importance")
+        weights = _uniform(columns) if importance is None else _usable(importance)
+        out = np.empty((len(rows), target.nbytes(columns)), np.uint8)
+        kernel = _kernel("encode", "build_encode", target.name)
+        shape = len(rows), columns // target.block
+        kind = FLOATS.index(source)
+        bits = kernel(rows.ctypes.data, kind, *shape, weights.ctypes.data, out.ctypes.data)
+        fits = _as_float(bits) < _LARGEST_QUANTIZABLE
+    if fits:
+        return out
+    _, peak = _cast(rows, source, source)
+    if not np.isfinite(peak):
+        raise BadValuesError(f"holds {'NaN' if np.isnan(peak) else 'Inf'} values")
+    wider = F32 if target == BF16 else BF16
+    raise BadValuesError(f"holds the value {peak:.6g}, too large for {target}; {wider} can hold it")
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS or dtype == F64

@@ -1,0 +1,120 @@
+"""Compiles a kernel once for this CPU, and loads the machine code from then on.
+
+Numba's own cache needs Numba imported and initialised, which takes longer than
+converting a small model. So Numba only compiles: its optimised IR becomes an object
+file in the user's cache folder, which later runs load with llvmlite alone.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+_ENTRY = "kernel"
+_lock = threading.Lock()  # LLVM's global context is not thread-safe.
+_loaded: dict[tuple[str, ...], Callable[..., int]] = {}
+_engines: list[Any] = []  # An engine owns the memory that its code runs from.
+
+
+def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
+    """The function that `kernels.<module>.<builder>(*arguments)` describes.
+
+    It takes and returns 64-bit integers, and runs without the GIL.
+    """
+    key = (module, builder, *arguments)
+    if key not in _loaded:
+        with _lock:
+            if key not in _loaded:
+                _loaded[key] = _load(_object_code(key))
+    return _loaded[key]
+
+
+@functools.cache
+def _cpu() -> tuple[str, str]:
+    """The CPU to compile for. Numba's variables for choosing another apply here too."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if name := os.environ.get("NUMBA_CPU_NAME"):
+        return name, os.environ.get("NUMBA_CPU_FEATURES", "")
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def _target_machine() -> Any:
+    name, features = _cpu()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    reloc = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(name, features, opt=3, reloc=reloc, jit=True)
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """A folder that is specific to the kernels' source, the compiler and the CPU."""
+    here = Path(__file__).parent
+    digest = hashlib.sha256(
+        repr((llvmlite.__version__, llvm.get_process_triple(), _cpu())).encode()
+    )
+    for source in (here / "jit.py", here / "layouts.py", *sorted(here.glob("kernels/*.py"))):
+        digest.update(source.read_bytes())
+    root = os.environ.get("GGTOOLS_CACHE") or platformdirs.user_cache_dir("ggtools")
+    return Path(root, digest.hexdigest()[:16])
+
+
+def _object_code(key: tuple[str, ...]) -> bytes:
+    path = _cache_folder() / ("-".join(key[1:]) + ".bin")
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        # The checksum also covers a file that another run is still writing.
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = _compile(*key)
+    with contextlib.suppress(OSError):  # Without a cache, each run compiles.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _compile(module: str, builder: str, *arguments: str) -> bytes:
+    import numba
+
+    source = importlib.import_module(f"ggtools.quant.kernels.{module}")
+    function = getattr(source, builder)(*arguments)
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(function)
+
+    ir = llvm.parse_assembly(compiled.inspect_llvm())
+    ir.get_function(compiled.native_name).name = _ENTRY
+    for each in (*ir.functions, *ir.global_variables):
+        if not each.is_declaration and each.name != _ENTRY:
+            each.linkage = "internal"
+    machine = _target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(ir, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    needed = [f.name for f in ir.functions if f.is_declaration and not f.name.startswith("llvm.")]
+    if needed:
+        raise RuntimeError(f"kernel {builder} may not allocate or raise, but calls {needed}")
+    return bytes(machine.emit_object(ir))
+
+
+def _load(code: bytes) -> Callable[..., int]:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    address = engine.get_function_address(_ENTRY)
+
+    @functools.cache
+    def with_arity(count: int) -> Callable[..., int]:
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(address)
+
+    return lambda *values: with_arity(len(values))(*values)

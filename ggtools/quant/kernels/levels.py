@@ -1,0 +1,39 @@
+"""Rounding to a type's levels, evenly spaced or from a table."""
+
+import numpy as np
+
+from ggtools.quant.kernels.simd import Kernel, Vector, floats, inline, maximum, minimum, rint
+from ggtools.quant.layouts import Layout
+
+
+def _polynomial(inputs: np.ndarray, outputs: np.ndarray, degree: int) -> Kernel:
+    # Rounded, so that the last bits of a machine's linear algebra cannot change our output.
+    coefficients = tuple(float(f"{c:.6g}") for c in np.polyfit(inputs, outputs, degree))
+
+    def evaluate(x: Vector) -> Vector:
+        total = floats(coefficients[0])
+        for k in range(1, degree + 1):
+            total = total * x + coefficients[k]
+        return total
+
+    return inline(evaluate)
+
+
+def build_levels(layout: Layout) -> tuple[Kernel, Kernel]:
+    """Return `nearest(value) -> q` and `level(q) -> value`, both on floats.
+
+    Vectors have no portable table look-up, so a table is followed by polynomials: one
+    that rounds to its exact levels, and one through the midpoints between them.
+    """
+    if not layout.table:
+        low, high = layout.q_range
+        return inline(lambda v: rint(minimum(maximum(v, low), high))), inline(lambda q: q)
+
+    low, high = layout.table[0], layout.table[-1]
+    table, index = np.array(layout.table, float), np.arange(len(layout.table))
+    forward = _polynomial(index, table, 4)
+    backward = _polynomial((table[1:] + table[:-1]) / 2, index[1:] - 0.5, 5)
+    return (
+        inline(lambda v: rint(backward(minimum(maximum(v, low), high)))),
+        inline(lambda q: rint(forward(q))),
+    )

@@ -1,0 +1,153 @@
+"""What each quantized type stores, and in which bits.
+
+Every type here decodes weight i of sub-block j as
+
+    d * s[j] * level(q[i]) + sign * dmin * t[j]
+
+where d and dmin are float16 and the rest are small integers. A type leaves out the
+parts it lacks. The one encoder and the one decoder are specialised from this table.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ggtools.dtypes import DTYPES, DType
+
+Field = Literal["q", "s", "t", "d", "dmin"]
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Puts `width` bits of a field's items, from bit `low` up, at bit `position(item)`."""
+
+    field: Field
+    width: int
+    position: Callable[[int], int]
+    low: int = 0
+    items: range | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One type's block. A negative range is stored less its minimum, but int8 as it is."""
+
+    dtype: DType
+    group: int
+    """Weights in a sub-block."""
+    q_range: tuple[int, int]
+    planes: tuple[Plane, ...]
+    s_range: tuple[int, int] = (1, 1)
+    """Of s, and of t where there is one. (1, 1): the block has no sub-scales."""
+    offset_sign: int = 0
+    table: tuple[int, ...] = ()
+    """The levels, where they are not q itself."""
+
+    @property
+    def groups(self) -> int:
+        return self.dtype.block // self.group
+
+    def slots(self, field: Field) -> range:
+        """Where a field's items sit in the kernels' unpacked form of a block."""
+        size, groups = self.dtype.block, self.groups
+        end = size + 2 * groups
+        return {
+            "q": range(size),
+            "s": range(size, size + groups),
+            "t": range(size + groups, end),
+            "d": range(end, end + 1),
+            "dmin": range(end + 1, end + 2),
+        }[field]
+
+    def minimum(self, field: Field) -> int:
+        return {"q": self.q_range[0], "s": min(self.s_range[0], 0)}.get(field, 0)
+
+
+def _half(field: Field, byte: int) -> Plane:
+    return Plane(field, 16, lambda _: 8 * byte)
+
+
+def _striped(field: Field, byte: int, width: int, run: int, low: int = 0) -> Plane:
+    """`run` items go to successive bytes; the next `run` take the next bits of those bytes."""
+    span = run * 8 // width
+
+    def position(i: int) -> int:
+        return 8 * (byte + i // span * run + i % run) + i % span // run * width
+
+    return Plane(field, width, position, low)
+
+
+def _dense(field: Field, byte: int, width: int, low: int = 0) -> Plane:
+    return _striped(field, byte, width, 1, low)
+
+
+def _six_bit_pairs(byte: int) -> tuple[Plane, ...]:
+    """The twelve bytes in which Q4_K and Q5_K keep eight s and eight t."""
+    first, rest = range(4), range(4, 8)
+    return (
+        Plane("s", 6, lambda j: 8 * (byte + j), 0, first),
+        Plane("t", 6, lambda j: 8 * (byte + 4 + j), 0, first),
+        Plane("s", 4, lambda j: 8 * (byte + 4 + j), 0, rest),
+        Plane("t", 4, lambda j: 8 * (byte + 4 + j) + 4, 0, rest),
+        Plane("s", 2, lambda j: 8 * (byte + j - 4) + 6, 4, rest),
+        Plane("t", 2, lambda j: 8 * (byte + j) + 6, 4, rest),
+    )
+
+
+_D = _half("d", 0)
+_D_DMIN = (_D, _half("dmin", 2))
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+_LAYOUTS = (
+    Layout(DTYPES["Q8_0"], 32, (-128, 127), (_D, _dense("q", 2, 8))),
+    Layout(DTYPES["Q4_0"], 32, (-8, 7), (_D, _striped("q", 2, 4, 16))),
+    Layout(DTYPES["Q4_1"], 32, (0, 15), (*_D_DMIN, _striped("q", 4, 4, 16)), offset_sign=1),
+    Layout(DTYPES["Q5_0"], 32, (-16, 15), (_D, _dense("q", 2, 1, low=4), _striped("q", 6, 4, 16))),
+    Layout(
+        DTYPES["Q5_1"], 32, (0, 31),
+        (*_D_DMIN, _dense("q", 4, 1, low=4), _striped("q", 8, 4, 16)),
+        offset_sign=1,
+    ),
+    Layout(
+        DTYPES["Q2_K"], 16, (0, 3),
+        (
+            Plane("s", 4, lambda j: 8 * j), Plane("t", 4, lambda j: 8 * j + 4),
+            _striped("q", 16, 2, 32), _half("d", 80), _half("dmin", 82),
+        ),
+        s_range=(0, 15), offset_sign=-1,
+    ),
+    Layout(
+        DTYPES["Q3_K"], 16, (-4, 3),
+        (
+            _striped("q", 0, 1, 32, low=2), _striped("q", 32, 2, 32),
+            _striped("s", 96, 4, 8), _striped("s", 104, 2, 4, low=4), _half("d", 108),
+        ),
+        s_range=(-32, 31),
+    ),
+    Layout(
+        DTYPES["Q4_K"], 32, (0, 15),
+        (*_D_DMIN, *_six_bit_pairs(4), _striped("q", 16, 4, 32)),
+        s_range=(0, 63), offset_sign=-1,
+    ),
+    Layout(
+        DTYPES["Q5_K"], 32, (0, 31),
+        (*_D_DMIN, *_six_bit_pairs(4), _striped("q", 16, 1, 32, low=4), _striped("q", 48, 4, 32)),
+        s_range=(0, 63), offset_sign=-1,
+    ),
+    Layout(
+        DTYPES["Q6_K"], 16, (-32, 31),
+        (
+            _striped("q", 0, 4, 64), _striped("q", 128, 2, 32, low=4),
+            _dense("s", 192, 8), _half("d", 208),
+        ),
+        s_range=(-128, 127),
+    ),
+    Layout(DTYPES["IQ4_NL"], 32, (0, 15), (_D, _striped("q", 2, 4, 16)), table=_IQ4_LEVELS),
+    Layout(
+        DTYPES["IQ4_XS"], 32, (0, 15),
+        (_D, _dense("s", 2, 2, low=4), _dense("s", 4, 4), _striped("q", 8, 4, 16)),
+        s_range=(-32, 31), table=_IQ4_LEVELS,
+    ),
+)  # fmt: skip
+
+LAYOUTS = {layout.dtype: layout for layout in _LAYOUTS}

@@ -1,0 +1,116 @@
+"""Opens a model folder: its settings, and float weights under their plain names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ggtools.errors import GGToolsError
+from ggtools.files import LocalFile, StrPath
+from ggtools.formats.folder import Folder, read_weights
+from ggtools.formats.locate import locate
+from ggtools.source import lora, names, quantized
+from ggtools.source.config import Config, require_config
+from ggtools.tensors import Tensor
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    config: Config
+    tensors: dict[str, Tensor]
+    """If the head is tied, it is absent."""
+    tokenizer_folder: Folder
+    paths: list[Path]
+    """Every local file that the model comes from."""
+    notes: list[str]
+
+    @property
+    def embedding(self) -> str:
+        return embedding_name(self.config)
+
+
+def embedding_name(config: Config) -> str:
+    return "transformer.wte.weight" if config.model_type == "gpt2" else "model.embed_tokens.weight"
+
+
+def open_folder(source: StrPath, stream: bool = False) -> Folder:
+    place = locate(source, stream)
+    if not isinstance(place, Folder):
+        raise GGToolsError(f"{place} is a file; name the model's folder, which holds config.json")
+    return place
+
+
+def read_config(folder: Folder) -> Config:
+    if "config.json" not in folder and lora.CONFIG in folder:
+        raise lora.unmerged(folder)
+    return require_config(folder.json("config.json"), folder)
+
+
+def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    left_out = set()
+    for name, tensor in stored.items():
+        plain = names.canonical(name, config.model_type)
+        part = names.other_part(plain)
+        if part and (config.wrapper or part == "mtp"):
+            left_out.add(part)
+        elif plain in tensors:
+            raise GGToolsError(f"the weights hold {plain} twice, once as {name}")
+        elif not names.is_buffer(plain):
+            tensors[plain] = tensor
+    if left_out:
+        notes.append(f"only the text model is used; left out: {', '.join(sorted(left_out))}")
+    return tensors
+
+
+def _same_values(first: Tensor, second: Tensor, glance: bool) -> bool:
+    if first.shape != second.shape:
+        return False
+    ends = [(0, min(first.rows, 1)), (max(first.rows - 1, 0), first.rows)]
+    return all(
+        np.array_equal(first.values(*rows), second.values(*rows), equal_nan=True)
+        for rows in (ends if glance else [*ends, *first.chunks()])
+    )
+
+
+def _settle_head(
+    tensors: dict[str, Tensor], config: Config, glance: bool, notes: list[str]
+) -> None:
+    embedding = embedding_name(config)
+    if not config.tied and HEAD not in tensors and embedding in tensors:
+        raise config.error("tie_word_embeddings", f"but the weights have no {HEAD}")
+    if not config.tied or HEAD not in tensors:
+        return
+    if embedding not in tensors:
+        tensors[embedding] = tensors.pop(HEAD)
+    elif _same_values(tensors[embedding], tensors[HEAD], glance):
+        del tensors[HEAD]
+    else:
+        notes.append(f"tie_word_embeddings is true, but {HEAD} differs; it is kept as the head")
+
+
+def load_source(
+    folder: Folder, adapter: StrPath | None = None, stream: bool = False, glance: bool = False
+) -> Source:
+    """With `glance`, a head stored beside tied embeddings is compared at its ends only."""
+    config = read_config(folder)
+    extra = open_folder(adapter, stream) if adapter is not None else None
+    if lora.CONFIG in folder and extra is None:
+        raise lora.unmerged(folder)
+    weights = read_weights(folder)
+    notes, paths = list(weights.notes), folder.paths()
+    paths += [file.path for file in weights.files if isinstance(file, LocalFile)]
+    lora.refuse_wrapped_layers(weights)
+    tensors = quantized.decode_all(_plain_names(weights.tensors, config, notes), config)
+    _settle_head(tensors, config, glance, notes)
+    tokenizer_folder = folder
+    if extra is not None:
+        tensors, config = lora.merge(tensors, config, extra, embedding_name(config), HEAD)
+        _settle_head(tensors, config, glance, notes if not config.tied else [])
+        paths += extra.paths()
+        if any(name in extra for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            tokenizer_folder = extra
+    return Source(folder, config, tensors, tokenizer_folder, paths, notes)

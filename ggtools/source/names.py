@@ -1,0 +1,34 @@
+"""One spelling for tensor names, whatever wrapped the model when it was saved."""
+
+import re
+
+_WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_PREFIXES = re.compile(r"^((module|base_model|language_model|model|transformer)\.)+")
+_BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.attn\.(masked_)?bias$")
+_OTHER_PARTS = re.compile(
+    r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|mtp)\."
+)
+
+
+def root(model_type: str) -> str:
+    return "transformer." if model_type == "gpt2" else "model."
+
+
+def canonical(name: str, model_type: str) -> str:
+    """The name in the family's plain causal language model."""
+    bare = _PREFIXES.sub("", _WRAPPING.sub("", name))
+    if model_type == "mixtral":  # transformers 5 renamed the module.
+        bare = bare.replace(".mlp.", ".block_sparse_moe.")
+    return bare if bare.startswith("lm_head.") else root(model_type) + bare
+
+
+def is_buffer(name: str) -> bool:
+    """Whether a tensor is derived from the settings, and was saved by accident."""
+    return _BUFFERS.search(name) is not None
+
+
+def other_part(name: str) -> str | None:
+    """The part of a larger model, such as its vision tower, to which a tensor belongs."""
+    match = _OTHER_PARTS.match(name.partition(".")[2])
+    return match[1] if match else None

@@ -1,0 +1,247 @@
+"""Lazy tensors: descriptions of where rows come from, read a range at a time.
+
+A tensor is a stack of rows (its last axis; a vector is one row). Every rearrangement that
+a conversion needs is a view that answers "which source rows make these rows?", so nothing
+is held in memory and any part can be computed by any worker.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ggtools.dtypes import F32, DType
+from ggtools.files import File
+from ggtools.quant.codec import Floats, Rows, decode
+
+Shape: TypeAlias = tuple[int, ...]
+
+CHUNK_WEIGHTS = 1 << 19
+"""Weights in one piece of work: about a core's cache, yet enough to hide Python's overhead."""
+_TILE_ROWS = 16
+
+
+class Tensor(ABC):
+    """`shape` is in NumPy order. `dtype` is what `read` returns; `origin` is what was stored."""
+
+    grain = 1
+    """Ranges that start and end on multiples of this many rows waste no reading."""
+
+    def __init__(self, shape: Shape, dtype: DType, origin: DType | None = None) -> None:
+        self.shape, self.dtype, self.origin = shape, dtype, origin or dtype
+        self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
+        self.count = self.rows * self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.count)
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Rows:
+        """The bytes of rows `start` to `stop`."""
+
+    def values(self, start: int = 0, stop: int | None = None) -> Floats:
+        """Rows as a 2-D array of float32."""
+        return decode(self.read(start, self.rows if stop is None else stop), self.dtype)
+
+    def array(self) -> Floats:
+        return self.values().reshape(self.shape)
+
+    def chunks(self, weights: int = CHUNK_WEIGHTS) -> Iterator[tuple[int, int]]:
+        """Row ranges of about `weights` weights that cover the tensor."""
+        unit = math.lcm(self.grain, _TILE_ROWS) if self.grain < 512 else self.grain
+        step = max(weights // max(self.columns, 1) // unit, 1) * unit
+        for start in range(0, self.rows if self.count else 0, step):
+            yield start, min(start + step, self.rows)
+
+    def window(self, first: int, shape: Shape) -> "Tensor":
+        """Consecutive rows from row `first` on, under a new shape."""
+        return Window(self, first, shape)
+
+    def part(self, start: int, stop: int) -> "Tensor":
+        """A range of a matrix's rows, or of a vector's items."""
+        if len(self.shape) == 1:
+            return Rearranged(self, (stop - start,), _Items(slice(start, stop)))
+        return self.window(start, (stop - start, self.columns))
+
+    def item(self, index: int) -> "Tensor":
+        """The tensor at `index` along the first axis."""
+        return self.window(index * self.rows // self.shape[0], self.shape[1:])
+
+
+class Stored(Tensor):
+    def __init__(self, file: File, offset: int, shape: Shape, dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.file, self.offset = file, offset
+
+    def read(self, start: int, stop: int) -> Rows:
+        width = self.dtype.nbytes(self.columns)
+        data = self.file.read(self.offset + start * width, (stop - start) * width)
+        return data.reshape(stop - start, width)
+
+
+class InMemory(Tensor):
+    def __init__(self, data: Rows, shape: Shape, dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.data = data
+
+    @classmethod
+    def of(cls, values: object) -> "InMemory":
+        array = np.ascontiguousarray(values, np.float32)
+        return cls(array.reshape(-1, array.shape[-1]).view(np.uint8), array.shape, F32)
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.data[start:stop]
+
+
+class Placeholder(Tensor):
+    """A shape and a type without data, for planning from a configuration alone."""
+
+    def read(self, start: int, stop: int) -> Rows:
+        raise TypeError("a placeholder has no data")
+
+
+class Window(Tensor):
+    def __init__(self, base: Tensor, first: int, shape: Shape) -> None:
+        super().__init__(shape, base.dtype, base.origin)
+        self.base, self.first, self.grain = base, first, base.grain
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.base.read(self.first + start, self.first + stop)
+
+
+class Stacked(Tensor):
+    """The rows of equally tall parts, one after another."""
+
+    def __init__(self, parts: Sequence[Tensor], shape: Shape) -> None:
+        dtypes, origins = {part.dtype for part in parts}, {part.origin for part in parts}
+        super().__init__(
+            shape, *(each.pop() if len(each) == 1 else F32 for each in (dtypes, origins))
+        )
+        self.parts, self.height, self.grain = parts, parts[0].rows, parts[0].grain
+
+    def window(self, first: int, shape: Shape) -> Tensor:
+        index, offset = divmod(first, self.height)
+        part = self.parts[index]
+        if offset + math.prod(shape[:-1]) <= self.height and part.dtype == self.dtype:
+            return part.window(offset, shape)
+        return super().window(first, shape)
+
+    def read(self, start: int, stop: int) -> Rows:
+        pieces = []
+        for index in range(start // self.height, -(-stop // self.height)):
+            part, top = self.parts[index], index * self.height
+            rows = max(start - top, 0), min(stop - top, self.height)
+            same = part.dtype == self.dtype
+            pieces.append(part.read(*rows) if same else part.values(*rows).view(np.uint8))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+class _RowSelection(Tensor):
+    def __init__(self, base: Tensor, period: int, order: Sequence[int], shape: Shape) -> None:
+        super().__init__(shape, base.dtype, base.origin)
+        self.base, self.period, self.order = base, period, np.asarray(order)
+        self.grain = math.lcm(len(order), base.grain) if len(order) < 512 else base.grain
+
+    def read(self, start: int, stop: int) -> Rows:
+        turn, place = np.divmod(np.arange(start, stop), len(self.order))
+        wanted = turn * self.period + self.order[place]
+        first = int(wanted.min())
+        return self.base.read(first, int(wanted.max()) + 1)[wanted - first]
+
+
+def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2) -> Tensor:
+    """From every `period` rows, take those at `order`. With axis -1, or in a vector, items."""
+    axis = max(axis, -len(base.shape))
+    sizes = list(base.shape)
+    sizes[axis] = sizes[axis] // period * len(order)
+    if axis == -2:
+        return _RowSelection(base, period, order, tuple(sizes))
+    items = np.add.outer(np.arange(0, base.columns, period), order).ravel()
+    return Rearranged(base, tuple(sizes), _Items(items))
+
+
+class _Items:
+    def __init__(self, index: slice | np.ndarray) -> None:
+        self.index = index
+
+    def __call__(self, values: Floats) -> Floats:
+        return values[:, self.index]
+
+
+class Rearranged(Tensor):
+    """A function of each row's values. It must be picklable, to reach remote workers."""
+
+    def __init__(self, base: Tensor, shape: Shape, function: Callable[[Floats], Floats]) -> None:
+        super().__init__(shape, F32, base.origin)
+        self.base, self.function, self.grain = base, function, base.grain
+
+    def read(self, start: int, stop: int) -> Rows:
+        with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
+            values = self.function(self.base.values(start, stop))
+        return np.ascontiguousarray(values, np.float32).view(np.uint8)
+
+
+class _Transposed(Tensor):
+    """The last two axes swapped. A row takes a whole matrix to make, so read whole matrices."""
+
+    def __init__(self, base: Tensor) -> None:
+        *outer, height, width = base.shape
+        dtype = F32 if base.dtype.quantized else base.dtype
+        super().__init__((*outer, width, height), dtype, base.origin)
+        self.base, self.grain = base, width
+
+    def read(self, start: int, stop: int) -> Rows:
+        height, width = self.columns, self.grain
+        out = np.empty((stop - start, height), f"u{self.dtype.size}")
+        band = max(CHUNK_WEIGHTS // 4 // width // _TILE_ROWS, 1) * _TILE_ROWS
+        for matrix in range(start // width, -(-stop // width)):
+            left, right = max(start - matrix * width, 0), min(stop - matrix * width, width)
+            target = out[matrix * width + left - start :][: right - left]
+            for top in range(0, height, band):  # In bands that stay in the cache.
+                rows = matrix * height + top, matrix * height + min(top + band, height)
+                same = self.dtype == self.base.dtype
+                source = self.base.read(*rows) if same else self.base.values(*rows)
+                target[:, top : top + band] = source.view(out.dtype)[:, left:right].T
+        return out.view(np.uint8)
+
+
+def transposed(base: Tensor) -> Tensor:
+    return base.base if isinstance(base, _Transposed) else _Transposed(base)
+
+
+class Interleaved(Tensor):
+    """The columns of two tensors in turn."""
+
+    def __init__(self, even: Tensor, odd: Tensor) -> None:
+        super().__init__((*even.shape[:-1], 2 * even.columns), F32, even.origin)
+        self.pair, self.grain = (even, odd), even.grain
+
+    def read(self, start: int, stop: int) -> Rows:
+        both = np.stack([tensor.values(start, stop) for tensor in self.pair], axis=-1)
+        return both.reshape(stop - start, -1).view(np.uint8)
+
+
+class Reshaped(Tensor):
+    """A small tensor's values under any shape."""
+
+    def __init__(self, base: Tensor, shape: Shape) -> None:
+        super().__init__(shape, F32, base.origin)
+        self.base, self.grain = base, self.rows
+
+    def read(self, start: int, stop: int) -> Rows:
+        return self.base.values().reshape(self.rows, self.columns)[start:stop].view(np.uint8)
+
+
+class _Offset:
+    def __init__(self, amount: float) -> None:
+        self.amount = np.float32(amount)
+
+    def __call__(self, values: Floats) -> Floats:
+        return values + self.amount
+
+
+def shifted(base: Tensor, amount: float) -> Tensor:
+    return Rearranged(base, base.shape, _Offset(amount))

@@ -1,0 +1,1 @@
+"""Tokenizers as GGUF keys, and back. Like `arch`, this is hidden from the verifier."""

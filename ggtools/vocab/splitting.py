@@ -1,0 +1,113 @@
+"""Names a byte-level tokenizer's splitting rule for llama.cpp, by its structure alone."""
+
+import json
+from dataclasses import dataclass
+
+from ggtools.errors import GGToolsError, listing
+from ggtools.source.tokenizer.pieces import QWEN2_SPLIT, Pieces, Step, byte_step, split_step
+
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPELLED_OUT = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_LLAMA3 = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN35 = QWEN2_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
+)
+
+
+def _cased(suffix: str, digits: str) -> str:
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}"
+    return words + f"|{digits}" + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
+
+
+@dataclass(frozen=True)
+class Splitting:
+    names: tuple[str, ...]
+    """We write the first. Other converters write the rest."""
+    patterns: tuple[str, ...]
+    ignore_merges: bool = False
+    approximate: bool = False
+    """Whether llama.cpp tells upper from lower case only in ASCII."""
+
+    def steps(self) -> list[Step]:
+        if self.patterns == (_GPT2,):
+            return [byte_step(True)]
+        return [*map(split_step, self.patterns), byte_step(False)]
+
+
+SPLITTINGS = (
+    Splitting(("gpt-2", "phi-2", "exaone4", "mpt", "olmo", "jais"), (_GPT2,)),
+    Splitting(
+        ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone"), (_DIGIT, _GPT2)
+    ),
+    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_LLAMA3,), ignore_merges=True),
+    Splitting(("dbrx", "smaug-bpe"), (_LLAMA3,)),
+    Splitting(("qwen2", "deepseek-r1-qwen", "stablelm2"), (QWEN2_SPLIT,)),
+    Splitting(("qwen35",), (_QWEN35,)),
+    Splitting(("tekken", "pixtral"), (_cased("", _DIGIT),), ignore_merges=True, approximate=True),
+    Splitting(
+        ("gpt-4o", "llama4"), (_cased(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),), approximate=True
+    ),
+    Splitting(("deepseek-v3",), _DEEPSEEK),
+)
+BY_NAME = {name: splitting for splitting in SPLITTINGS for name in splitting.names}
+
+
+def _pattern(step: Step, is_last: bool) -> str | None:
+    """The one pattern by which a step splits, in one spelling."""
+    if step.get("type") == "Digits" and step.get("individual_digits"):
+        return _DIGIT
+    pattern, how = step.get("pattern"), (step.get("behavior"), bool(step.get("invert")))
+    # Keeping only the matches is the same as isolating them, for patterns that match everything.
+    isolates = how[0] == "Isolated" or (how == ("Removed", True) and is_last)
+    if step.get("type") != "Split" or not isolates or not isinstance(pattern, dict):
+        return None
+    text = str(pattern.get("Regex"))
+    return text.replace(_SPELLED_OUT, _CONTRACTIONS).replace("\r", r"\r").replace("\n", r"\n")
+
+
+def candidates(pieces: Pieces) -> list[Splitting]:
+    """The rules of llama.cpp that split as this tokenizer does."""
+    *splits, last = pieces.pre_tokenizers or [{}]
+    if last.get("type") != "ByteLevel" or last.get("add_prefix_space"):
+        return []
+    own = [_GPT2] if last.get("use_regex", True) else []
+    patterns = [_pattern(step, step is splits[-1] and not own) for step in splits] + own
+    return [each for each in SPLITTINGS if list(each.patterns) == patterns]
+
+
+def _unmergeable_words(pieces: Pieces, added: set[str]) -> list[str]:
+    """Tokens that merging their own letters does not give: only for them does ignore_merges matter."""
+    from tokenizers import Tokenizer, models
+
+    try:
+        merger = Tokenizer(models.BPE(pieces.ids, [tuple(m.split(" ")) for m in pieces.merges]))
+    except Exception as error:
+        raise GGToolsError(f"the source's tokenizer does not load: {error}") from None
+    words = [word for word in pieces.ids if word not in added]
+    encodings = merger.encode_batch_fast(words)
+    return [w for w, each in zip(words, encodings, strict=True) if each.ids != [pieces.ids[w]]]
+
+
+def recognise(pieces: Pieces, added: set[str]) -> Splitting:
+    found = candidates(pieces)
+    if not found:
+        rule = json.dumps(pieces.pre_tokenizers, ensure_ascii=False)
+        raise GGToolsError(f"llama.cpp has no pre-tokenizer that splits text like this one: {rule}")
+    best = next((each for each in found if each.ignore_merges == pieces.ignore_merges), found[0])
+    # gpt-4o's tokenizers all set the flag, and llama.cpp runs them all without it.
+    differs = best.ignore_merges != pieces.ignore_merges and best.names[0] != "gpt-4o"
+    if differs and (words := _unmergeable_words(pieces, added)):
+        raise GGToolsError(
+            f"tokenizer.json has ignore_merges {json.dumps(pieces.ignore_merges)}, which llama.cpp "
+            f"cannot combine with this pre-tokenizer; it would get these wrong: {listing(words)}"
+        )
+    return best

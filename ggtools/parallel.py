@@ -1,5 +1,6 @@
 """Threads. Kernels, BLAS and file I/O all release the GIL, so threads fill every core."""
 
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -41,7 +42,11 @@ def for_each(function: Callable[[T], object], items: Iterable[T], threads: int) 
         except BaseException as failure:
             failures.append(failure)
 
-    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
+    # The context carries NumPy's error state.
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[work])
+        for _ in range(threads - 1)
+    ]
     for helper in helpers:
         helper.start()
     work()

@@ -9,6 +9,7 @@ import click
 
 import ggtools
 from ggtools.cli import options
+from ggtools.cli.rewriting import run_writer, writer
 from ggtools.cli.terminal import progress_bars, say, say_json, table, tell
 from ggtools.cli.verifying import show_report
 from ggtools.units import format_size
@@ -71,6 +72,22 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option(
     "--tensor-type", multiple=True, metavar="PATTERN=TYPE", help="Force a type; repeatable."
 )
+@click.option(
+    "--calibrate",
+    metavar="METHOD",
+    help="none, norms, quick or best.  [default: norms, which needs no text]",
+)
+@click.option(
+    "--size", metavar="SIZE", help="The most faithful file within this size, such as 900MB."
+)
+@click.option("--bits", type=float, metavar="BITS", help="The same, in bits per weight.")
+@options.calibration_text
+@click.option(
+    "--recipe", type=options.PATH, metavar="FILE", help="Take the tensors' types from this recipe."
+)
+@click.option(
+    "--save-recipe", type=options.PATH, metavar="FILE", help="Save the tensors' types as a recipe."
+)
 @click.option("--requantize", is_flag=True, help="Allow a source GGUF that is already quantized.")
 @click.option("--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB.")
 @options.lora
@@ -111,4 +128,17 @@ def convert(
     )
 
 
-COMMANDS = (convert,)
+@writer
+@click.argument("source", type=options.PATH)
+@click.argument("output", type=options.PATH)
+@options.calibration_text
+@click.option(
+    "--tokens", type=int, default=4096, show_default=True, metavar="N", help="Tokens to run."
+)
+@options.lora
+def calibrate(**arguments: Any) -> None:
+    """Save an importance matrix, for --imatrix or llama-quantize."""
+    run_writer(ggtools.calibrate, **arguments)
+
+
+COMMANDS = (convert, calibrate)

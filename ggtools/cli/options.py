@@ -15,6 +15,9 @@ threads = click.option(
 lora = click.option(
     "--lora", type=PATH, metavar="ADAPTER", help="Merge this PEFT adapter into the source."
 )
+calibration_text = click.option(
+    "--text", type=PATH, metavar="FILE", help="Calibrate on this text.  [default: a built-in one]"
+)
 
 
 def assignments(option: str, items: Iterable[str], last: bool = False) -> dict[str, str]:

@@ -85,7 +85,7 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
 @options.threads
 @options.force
 @options.as_json
-def verify(as_json: bool, plot: str | None, force: bool, **arguments: Any) -> None:
+def verify(as_json: bool, **arguments: Any) -> None:
     """Check that GGUF files compute what their source does. Several are ranked.
 
     Exit status: 0 faithful, 1 differs, 2 bad input.

@@ -106,27 +106,37 @@ class Attention(Part):
             turned, query=self.query.mapped(reordered), key=self.key and self.key.mapped(reordered)
         )
 
-    def _heads(self, x: Floats, norm: Norm | None, run: Run, rotate: bool = True) -> Floats:
-        """(sequences, positions, heads, size), normalized and rotated."""
-        heads = (norm(x, run) if norm else x).reshape(*x.shape[:2], -1, self.head_size)
-        if not (self.rope and rotate):
+    def rotate(self, heads: Floats, run: Run, direction: int = 1) -> Floats:
+        """`heads` is (sequences, positions, heads, size)."""
+        if not self.rope:
             return heads
         (cos, sin), (first, second) = self.rope.turns(run), self._pair_rows()
-        out = heads.copy()
+        out, sin = heads.copy(), sin * direction
         out[..., first] = heads[..., first] * cos - heads[..., second] * sin
         out[..., second] = heads[..., first] * sin + heads[..., second] * cos
         return out
 
-    def _keys_and_values(self, x: Floats, run: Run) -> tuple[Floats, Floats]:
+    def _heads(self, x: Floats, norm: Norm | None, run: Run) -> Floats:
+        return (norm(x, run) if norm else x).reshape(*x.shape[:2], -1, self.head_size)
+
+    def queries(self, x: Floats, run: Run) -> Floats:
+        """(sequences, positions, KV heads, query heads for each, size), ready to multiply."""
+        heads = self._heads(self.query(x, run), self.query_norm, run)
+        queries = self.rotate(heads, run) * self.attention_scale
+        if self.temperature_scale:
+            warmth = 1 + self.temperature_scale * np.log1p(run.positions // self.temperature_step)
+            queries *= warmth.astype(np.float32)[:, None, None]
+        return queries.reshape(*x.shape[:2], self.kv_head_count, -1, self.head_size)
+
+    def keys_and_values(self, x: Floats, run: Run) -> tuple[Floats, Floats]:
+        """Each (sequences, positions so far, KV heads, size)."""
         pair: tuple[Floats, Floats]
         if self.key is None:
             pair = run.shared["kv", self.kv_source_layer]
             return pair
         keys = self.key(x, run)
-        values = self._heads(
-            self.value(x, run) if self.value else keys, self.value_norm, run, False
-        )
-        pair = self._heads(keys, self.key_norm, run), values
+        values = self._heads(self.value(x, run) if self.value else keys, self.value_norm, run)
+        pair = self.rotate(self._heads(keys, self.key_norm, run), run), values
         if run.cache is not None:
             if past := run.cache.get(self.layer):
                 pair = np.concatenate([past[0], pair[0]], 1), np.concatenate([past[1], pair[1]], 1)
@@ -135,43 +145,34 @@ class Attention(Part):
             run.shared["kv", self.layer] = pair
         return pair
 
-    def __call__(self, x: Floats, run: Run) -> Floats:
-        queries = self._heads(self.query(x, run), self.query_norm, run) * self.attention_scale
-        if self.temperature_scale:
-            warmth = 1 + self.temperature_scale * np.log1p(run.positions // self.temperature_step)
-            queries *= warmth.astype(np.float32)[:, None, None]
-        keys, values = self._keys_and_values(x, run)
-        sequences, count = x.shape[:2]
-        queries = queries.reshape(sequences, count, self.kv_head_count, -1, self.head_size)
-        sinks = (
-            self.sinks.tensor.array().reshape(self.kv_head_count, -1, 1, 1) if self.sinks else None
-        )
+    def shares(self, queries: Floats, keys: Floats, positions: np.ndarray) -> Floats:
+        """Within one sequence, how much each query takes from each position."""
+        scores = queries.transpose(1, 2, 0, 3) @ keys.transpose(1, 2, 0)[:, None]
+        scores = soft_cap(scores, self.attention_soft_cap)
+        distance = positions[:, None] - np.arange(len(keys))
+        hidden = (distance < 0) | (distance >= (self.sliding_window or len(keys)))
+        scores += np.where(hidden, np.float32(-np.inf), np.float32(0))
+        if self.sinks:
+            sinks = self.sinks.tensor.array().reshape(self.kv_head_count, -1, 1, 1)
+            scores = np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:3], 1))], -1)
+        return softmax(scores)[..., : len(keys)]
+
+    def mix(self, queries: Floats, keys: Floats, values: Floats, run: Run) -> Floats:
         out = np.empty_like(queries)
 
         def attend(job: tuple[int, int]) -> None:
-            sequence, first = job
-            block = slice(first, first + _QUERY_BLOCK)
-            here = run.positions[block]
-            seen = slice(0, here[-1] + 1)
-            with np.errstate(all="ignore"):
-                scores = (
-                    queries[sequence, block].transpose(1, 2, 0, 3)
-                    @ keys[sequence, seen].transpose(1, 2, 0)[:, None]
-                )
-                scores = soft_cap(scores, self.attention_soft_cap)
-                distance = here[:, None] - np.arange(seen.stop)
-                hidden = (distance < 0) | (distance >= (self.sliding_window or seen.stop))
-                scores += np.where(hidden, np.float32(-np.inf), np.float32(0))
-                if sinks is not None:
-                    scores = np.concatenate(
-                        [scores, np.broadcast_to(sinks, (*scores.shape[:3], 1))], -1
-                    )
-                mixed = (
-                    softmax(scores)[..., seen] @ values[sequence, seen].transpose(1, 0, 2)[:, None]
-                )
+            sequence, block = job[0], slice(job[1], job[1] + _QUERY_BLOCK)
+            positions = run.positions[block]
+            seen = slice(0, positions[-1] + 1)
+            shares = self.shares(queries[sequence, block], keys[sequence, seen], positions)
+            mixed = shares @ values[sequence, seen].transpose(1, 0, 2)[:, None]
             out[sequence, block] = mixed.transpose(2, 0, 1, 3)
 
+        sequences, count = queries.shape[:2]
         jobs = [(s, first) for s in range(sequences) for first in range(0, count, _QUERY_BLOCK)]
         for_each(attend, jobs, min(run.threads, len(jobs)))
-        merged = out.reshape(sequences, count, -1)
-        return self.output(merged * sigmoid(self.gate(x, run)) if self.gate else merged, run)
+        return out.reshape(sequences, count, -1)
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        mixed = self.mix(self.queries(x, run), *self.keys_and_values(x, run), run)
+        return self.output(mixed * sigmoid(self.gate(x, run)) if self.gate else mixed, run)

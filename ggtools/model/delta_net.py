@@ -63,7 +63,8 @@ class DeltaNet(Part):
             output=Linear(take(self.output.weight, values, -1)),
         )
 
-    def __call__(self, x: Floats, run: Run) -> Floats:
+    def recall(self, x: Floats, run: Run) -> Floats:
+        """What the heads read from their matrices, normalized."""
         (sequences, count), size, taps = (
             x.shape[:2],
             self.head_size,
@@ -94,6 +95,7 @@ class DeltaNet(Part):
             out[:, t] = (queries[:, t, :, None] @ state)[:, :, 0]
         if run.cache is not None:
             run.cache[self.layer] = padded[:, count:], state
-        return self.output(
-            self.norm(out, run).reshape(sequences, count, -1) * silu(self.gate(x, run)), run
-        )
+        return self.norm(out, run).reshape(sequences, count, -1)
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        return self.output(self.recall(x, run) * silu(self.gate(x, run)), run)

@@ -1,7 +1,7 @@
 """The simple parts of a model. Each field is a setting, a weight or another part."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -176,16 +176,20 @@ class FeedForward(Part):
     down: Linear
     activation: str
 
-    def __call__(self, x: Floats, run: Run) -> Floats:
-        up = self.up(x, run)
-        if self.gate is None:
-            return self.down(ACTIVATIONS[self.activation](up), run)
-        gate = self.gate(x, run)
+    def combine(self, gate: Floats | None, up: Floats) -> Floats:
+        if gate is None:
+            return ACTIVATIONS[self.activation](up)
         if self.activation == CLAMPED_SWIGLU:
             gate = np.minimum(gate, 7)
-            return self.down((np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate), run)
-        up *= ACTIVATIONS[self.activation](gate)
-        return self.down(up, run)
+            return (np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate)
+        out = ACTIVATIONS[self.activation](gate)
+        out *= up
+        return out
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        return self.down(
+            self.combine(self.gate(x, run) if self.gate else None, self.up(x, run)), run
+        )
 
 
 @dataclass(frozen=True)
@@ -209,19 +213,22 @@ class Experts(Part):
             stack.gate and pick(stack.gate), pick(stack.up), pick(stack.down), stack.activation
         )
 
-    def __call__(self, x: Floats, run: Run) -> Floats:
-        flat = x.reshape(-1, x.shape[-1])
-        chances = softmax(self.router(flat, run))
+    def route(self, rows: Floats, run: Run) -> Iterator[tuple[FeedForward, np.ndarray, Floats]]:
+        """Each expert that is used, the rows that go to it, and its share in each."""
+        chances = softmax(self.router(rows, run))
         chosen = np.argsort(-chances, axis=1, kind="stable")[:, : self.experts_used]
         shares = np.take_along_axis(chances, chosen, axis=1)
         if self.renormalize:
             shares /= shares.sum(axis=1, keepdims=True)
         if self.scales:
             shares *= self.scales.tensor.array()[chosen]
-        if self.input_norm:
-            flat = self.input_norm(flat, run)
-        out = np.zeros_like(flat)
         for index in np.unique(chosen):
             tokens, slots = np.nonzero(chosen == index)
-            out[tokens] += self._expert(int(index))(flat[tokens], run) * shares[tokens, slots, None]
+            yield self._expert(int(index)), tokens, shares[tokens, slots, None]
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        rows = x.reshape(-1, x.shape[-1])
+        seen, out = self.input_norm(rows, run) if self.input_norm else rows, np.zeros_like(rows)
+        for expert, tokens, shares in self.route(rows, run):
+            out[tokens] += expert(seen[tokens], run) * shares
         return out.reshape(x.shape)

@@ -53,8 +53,7 @@ class Run:
         out = np.empty((len(flat), tensor.rows), np.float32)
 
         def compute(rows: tuple[int, int]) -> None:
-            with np.errstate(all="ignore"):
-                np.matmul(flat, tensor.values(*rows).T, out=out[:, rows[0] : rows[1]])
+            np.matmul(flat, tensor.values(*rows).T, out=out[:, rows[0] : rows[1]])
 
         # BLAS repacks x for every piece, so many inputs call for taller pieces.
         height = min(2 * len(flat), 1024, -(-tensor.rows // 2))

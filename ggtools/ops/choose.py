@@ -13,7 +13,7 @@ from ggtools.formats.header import Header
 from ggtools.formats.imatrix import Importance
 from ggtools.patterns import matching
 from ggtools.pipeline.plan import Entry
-from ggtools.quant.codec import ENCODABLE, Floats, is_float
+from ggtools.quant.codec import ENCODABLE, Guidance, is_float
 from ggtools.quant.mixes import MIXES, Mix, Traits, fitting, is_quantizable, wanted_types
 
 _MXFP4 = DTYPES["MXFP4"]
@@ -53,9 +53,18 @@ def forced_types(model: Checkpoint, rules: Mapping[str, str]) -> dict[str, DType
     return forced
 
 
-def column_weights(
+def recipe_types(model: Checkpoint, types: Mapping[str, str], origin: object) -> dict[str, DType]:
+    if unknown := sorted(types.keys() - set(quantizable(model))):
+        raise GGToolsError(
+            f"{origin} is for another model: this one cannot quantize {listing(unknown)}"
+        )
+    kept = {name: model.tensors[name].dtype for name in types}
+    return {n: kept[n] if t.upper() == kept[n].name else find_type(t) for n, t in types.items()}
+
+
+def guidance_from(
     model: Checkpoint, entries: Mapping[str, Importance], origin: object
-) -> dict[str, Floats]:
+) -> dict[str, list[Guidance]]:
     """An importance matrix, checked against the model."""
     weights = {}
     for name in quantizable(model):
@@ -67,7 +76,7 @@ def column_weights(
                     f"{origin} is for another model: it has {entries[name].sums.size} values "
                     f"for {name}, which needs {shape[0] * shape[1]}"
                 )
-            weights[name] = entries[name].means().reshape(shape)
+            weights[name] = list(map(Guidance, entries[name].means().reshape(shape)))
     if not weights:
         raise GGToolsError(f"{origin} is for another model: it names none of this one's tensors")
     return weights
@@ -92,9 +101,16 @@ class Choices:
     """What the user asked for, beyond the mix."""
 
     forced: Mapping[str, DType] = field(default_factory=dict)
-    importance: Mapping[str, Floats] = field(default_factory=dict)
     has_imatrix: bool = False
     requantize: bool = False
+
+
+def check_requantizing(model: Checkpoint, names: Sequence[str], choices: Choices) -> None:
+    if names and not choices.requantize:
+        raise GGToolsError(
+            f"{model.name} is already quantized ({listing(names, 2)}), and quantizing again adds "
+            "error. Start from the original weights, or pass --requantize"
+        )
 
 
 def choose_types(
@@ -118,22 +134,18 @@ def choose_types(
         for n, t in model.tensors.items()
         if t.dtype.quantized and types[n] not in (t.dtype, *FLOATS)
     ]
-    if changed and not choices.requantize:
-        raise GGToolsError(
-            f"{model.name} is already quantized ({listing(changed, 2)}), and quantizing again adds "
-            "error. Start from the original weights, or pass --requantize"
-        )
+    check_requantizing(model, changed, choices)
     return types, {name: dtype for name, dtype in wanted.items() if types[name] != dtype}
 
 
 def entries_of(
-    model: Checkpoint, types: Mapping[str, DType], importance: Mapping[str, Floats]
+    model: Checkpoint, types: Mapping[str, DType], guidance: Mapping[str, Sequence[Guidance]]
 ) -> list[Entry]:
     return [
         Entry.copy(name, tensor)
         if types[name] == tensor.dtype and tensor.dtype not in FLOATS
         else Entry(
-            name, tensor, types[name], importance.get(name) if types[name].quantized else None
+            name, tensor, types[name], guidance.get(name, ()) if types[name].quantized else ()
         )
         for name, tensor in model.tensors.items()
     ]

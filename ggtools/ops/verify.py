@@ -23,6 +23,7 @@ from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, UnknownSplitting
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
+from ggtools.ops.plot import Plot
 from ggtools.ops.runnable import Runnable, open_runnable, runnable, sequences
 from ggtools.parallel import Progress, thread_count
 from ggtools.source.loading import Source
@@ -150,11 +151,11 @@ def verify_opened(
         origin if isinstance(origin, Runnable) else runnable(origin),
     )
     sample = None if text is None else LocalFile.at(text).text()
-    candidates_, runs = (
+    contenders, runs = (
         [_Candidate(open_gguf(file)) for file in files],
         dict[int, list[_Candidate]](),
     )
-    for candidate in candidates_:
+    for candidate in contenders:
         try:
             model = from_gguf.build(candidate.checkpoint)
             candidate.findings += _check_tokens(source, candidate.checkpoint, sample)
@@ -190,26 +191,33 @@ def verify_opened(
             )
         for candidate, agreement in zip(group, agreements, strict=True):
             _judge_layers(candidate, agreement)
-    return [candidate.report(name) for candidate, name in zip(candidates_, names, strict=True)]
+    return [candidate.report(name) for candidate, name in zip(contenders, names, strict=True)]
 
 
 def rank(
     source: StrPath, files: Sequence[StrPath], *, text: StrPath | None = None,
-    tokens: int | None = None, lora: StrPath | None = None, threads: int | None = None,
-    progress: Progress | None = None,
+    tokens: int | None = None, lora: StrPath | None = None, plot: StrPath | None = None,
+    force: bool = False, threads: int | None = None, progress: Progress | None = None,
 ) -> list[Report]:  # fmt: skip
     """Verify several GGUF files, running the source once. The most faithful comes first."""
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
-    for file in files:
-        LocalFile.at(file)  # Before any download.
+    inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
+    picture = None if plot is None else Plot(plot, inputs, force)
+    names = [str(file) for file in files]
     reports = verify_opened(
-        open_runnable(source, lora), files, [str(file) for file in files],
-        text=text, tokens=tokens, threads=threads, progress=progress,
-    )  # fmt: skip
-    return sorted(
-        reports, key=lambda report: (not report.ok, np.nan_to_num(report.kl, nan=math.inf))
+        open_runnable(source, lora),
+        files,
+        names,
+        text=text,
+        tokens=tokens,
+        threads=threads,
+        progress=progress,
     )
+    reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.kl, nan=math.inf)))
+    if picture:
+        picture.save([(r.file, r.size, r.agreement) for r in reports if r.agreement])
+    return reports
 
 
 def verify(

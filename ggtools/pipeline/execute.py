@@ -3,15 +3,16 @@
 import concurrent.futures as futures
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggtools.dtypes import DType
 from ggtools.errors import file_errors
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.pipeline.plan import Output, Task, tasks
 from ggtools.pipeline.staging import staged
-from ggtools.quant.codec import Rows
+from ggtools.quant.codec import Rows, Sink
 from ggtools.tensors import CHUNK_WEIGHTS
 
 _REMOTE_TASK_WEIGHTS = 8 * CHUNK_WEIGHTS  # A request or a message costs more than a local read.
@@ -32,7 +33,12 @@ class _Writer:
 
     def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], report: Progress | None):
         self.outputs, self.paths, self.report = outputs, paths, report
-        self.total = sum(entry.nbytes for output in outputs for entry in output.entries)
+        self.total = sum(e.nbytes for output in outputs for e in output.entries if not e.supplied)
+        self.supplied: dict[tuple[str, DType], list[tuple[int, int]]] = {}
+        for index, output in enumerate(outputs):
+            for entry, offset in zip(output.entries, output.offsets, strict=True):
+                if entry.supplied:
+                    self.supplied.setdefault((entry.name, entry.dtype), []).append((index, offset))
         self.done, self.lock = 0, threading.Lock()
 
     def put(self, output: int, offset: int, data: bytes | memoryview) -> None:
@@ -49,6 +55,11 @@ class _Writer:
                 with self.lock:
                     self.done += data.nbytes * len(target.places)
                     self.report("writing", self.done, self.total)
+
+    def supply(self, name: str, dtype: DType, first_row: int, data: Rows) -> None:
+        """Write rows of every supplied entry of this name and type."""
+        for output, offset in self.supplied.get((name, dtype), ()):
+            self.put(output, offset + first_row * data.shape[1], data.data)
 
 
 def _run_on(executor: futures.Executor, work: Iterable[Task], writer: _Writer, depth: int) -> None:
@@ -70,7 +81,12 @@ def _run_on(executor: futures.Executor, work: Iterable[Task], writer: _Writer, d
             future.cancel()
 
 
-def fill(outputs: Sequence[Output], paths: Sequence[Path], workers: Workers) -> None:
+def fill(
+    outputs: Sequence[Output],
+    paths: Sequence[Path],
+    workers: Workers,
+    supplier: Callable[[Sink], None] | None = None,
+) -> None:
     """Write the outputs into existing files. Headers go last: an unfinished file has none."""
     writer, threads = _Writer(outputs, paths, workers.progress), thread_count(workers.threads)
     remote = workers.executor or workers.remote_source
@@ -79,6 +95,8 @@ def fill(outputs: Sequence[Output], paths: Sequence[Path], workers: Workers) -> 
         _run_on(workers.executor, work, writer, max(32, 2 * threads))
     else:
         for_each(lambda task: writer.store(task, task.run()), work, threads)
+    if supplier:
+        supplier(writer.supply)
     for index, output in enumerate(outputs):
         writer.put(index, 0, output.header)
 

@@ -12,7 +12,7 @@ from ggtools.dtypes import DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Metadata
-from ggtools.quant.codec import BadValuesError, Floats, Rows, encode
+from ggtools.quant.codec import Guidance, Rows, encode, naming
 from ggtools.tensors import CHUNK_WEIGHTS, Stored, Tensor
 
 Format = Literal["gguf", "safetensors"]
@@ -28,10 +28,12 @@ class Entry:
     name: str
     tensor: Tensor
     dtype: DType
-    importance: Floats | None = None
-    """A weight for each column's error: one row, or one for each expert."""
+    guidance: Sequence[Guidance] = ()
+    """None, one for the whole tensor, or one for each expert."""
     verbatim: bool = False
     """Copy the bytes unseen. Otherwise even an unchanged type is checked for NaN and Inf."""
+    supplied: bool = False
+    """Its bytes come from elsewhere, so it gets no tasks."""
 
     @classmethod
     def copy(cls, name: str, tensor: Tensor) -> "Entry":
@@ -111,7 +113,7 @@ class Target:
     """One encoding of a task's rows, and each (output, offset) that receives it."""
 
     dtype: DType
-    importance: Floats | None
+    guidance: Guidance | None
     verbatim: bool
     places: list[tuple[int, int]] = field(default_factory=list)
 
@@ -126,13 +128,11 @@ class Task:
 
     def run(self) -> list[Rows]:
         data, dtype = self.rows.read(0, self.rows.rows), self.rows.dtype
-        try:
+        with naming(self.name):
             return [
-                data if target.verbatim else encode(data, dtype, target.dtype, target.importance)
+                data if target.verbatim else encode(data, dtype, target.dtype, target.guidance)
                 for target in self.targets
             ]
-        except BadValuesError as error:
-            raise GGToolsError(f"tensor {self.name} {error}") from None
 
 
 def _copy_tasks(entry: Entry, tensor: Stored, output: int, offset: int) -> Iterator[Task]:
@@ -145,8 +145,8 @@ def _copy_tasks(entry: Entry, tensor: Stored, output: int, offset: int) -> Itera
 
 def _row_tasks(uses: Sequence[tuple[Entry, int, int]], weights: int) -> Iterator[Task]:
     name, tensor = uses[0][0].name, uses[0][0].tensor
-    # Experts with their own importance are never mixed in one task.
-    experts = max(1 if e.importance is None else len(e.importance) for e, _, _ in uses)
+    # Experts with their own guidance are never mixed in one task.
+    experts = max(len(entry.guidance) for entry, _, _ in uses) or 1
     height = tensor.rows // experts
     for expert in range(experts):
         matrix = tensor.window(expert * height, (height, tensor.columns))
@@ -154,9 +154,9 @@ def _row_tasks(uses: Sequence[tuple[Entry, int, int]], weights: int) -> Iterator
             first = expert * height + start
             targets: dict[tuple[DType, int], Target] = {}
             for entry, output, offset in uses:
-                row = None if entry.importance is None else entry.importance[expert]
-                target = Target(entry.dtype, row, entry.verbatim)
-                target = targets.setdefault((entry.dtype, id(entry.importance)), target)
+                guidance = entry.guidance[expert % len(entry.guidance)] if entry.guidance else None
+                target = Target(entry.dtype, guidance, entry.verbatim)
+                target = targets.setdefault((entry.dtype, id(guidance)), target)
                 target.places.append((output, offset + entry.dtype.nbytes(first * tensor.columns)))
             rows = tensor.window(first, (stop - start, tensor.columns))
             yield Task(name, rows, list(targets.values()))
@@ -166,7 +166,8 @@ def _uses(outputs: Sequence[Output]) -> Mapping[Tensor, list[tuple[Entry, int, i
     uses: dict[Tensor, list[tuple[Entry, int, int]]] = {}
     for index, output in enumerate(outputs):
         for entry, offset in zip(output.entries, output.offsets, strict=True):
-            uses.setdefault(entry.tensor, []).append((entry, index, offset))
+            if not entry.supplied:
+                uses.setdefault(entry.tensor, []).append((entry, index, offset))
     return uses
 
 

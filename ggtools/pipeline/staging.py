@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ggtools.errors import GGToolsError, file_errors
+from ggtools.errors import GGToolsError, file_errors, listing
 from ggtools.pipeline.plan import Output
 
 
@@ -79,6 +79,8 @@ def staged(outputs: Sequence[Output], inputs: Iterable[Path], force: bool) -> It
     """
     paths = [output.path for output in outputs]
     check_targets(paths, inputs, force)
+    if len({os.path.abspath(path) for path in paths}) < len(paths):
+        raise GGToolsError(f"two outputs have the same name: {listing(paths)}")
     temporaries = [_beside(path, "partial") for path in paths]
     with _claim(paths[0]):
         try:

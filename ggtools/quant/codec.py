@@ -2,7 +2,9 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +16,8 @@ from ggtools.quant.layouts import LAYOUTS
 
 Rows: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.float32]
+Sink: TypeAlias = Callable[[str, DType, int, Rows], None]
+"""Takes a tensor's name and type, the number of a row, and encoded rows from there on."""
 
 ENCODABLE = (*FLOATS, *LAYOUTS)
 
@@ -34,10 +38,25 @@ class BadValuesError(GGToolsError):
     """Values that cannot be stored. The message continues a sentence that names the tensor."""
 
 
+@contextmanager
+def naming(tensor: str) -> Iterator[None]:
+    """Complete the message of any BadValuesError."""
+    try:
+        yield
+    except BadValuesError as error:
+        raise GGToolsError(f"tensor {tensor} {error}") from None
+
+
 def _kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
     from ggtools.quant import jit  # Commands that only read headers never load LLVM.
 
     return jit.kernel(module, builder, *arguments)
+
+
+def _empty(rows: int, width: int) -> Rows:
+    """Starts on a cache line: vector stores that straddle two are much slower."""
+    raw = np.empty(rows * width + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: rows * width].reshape(rows, width)
 
 
 def _as_float(bits: int) -> float:
@@ -52,7 +71,7 @@ def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
         out, peak = _cast(padded[None], source, target)
         return out[0, : count * target.size].reshape(len(rows), -1), peak
     width = rows.shape[1] // source.size * target.size
-    out = rows if source == target else np.empty((len(rows), width), np.uint8)
+    out = rows if source == target else _empty(len(rows), width)
     address = 0 if out is rows else out.ctypes.data
     cast = _kernel("floats", "build_cast")
     peak = cast(rows.ctypes.data, FLOATS.index(source), count, address, FLOATS.index(target))
@@ -68,7 +87,7 @@ def decode(rows: Rows, dtype: DType) -> Floats:
         return _cast(rows, dtype, F32)[0].view(np.float32)
     if dtype in LAYOUTS:
         blocks = rows.shape[1] // dtype.size
-        out = np.empty((len(rows), blocks * dtype.block), np.float32)
+        out = _empty(len(rows), 4 * blocks * dtype.block).view(np.float32)
         kernel = _kernel("decode", "build_decode", dtype.name)
         kernel(rows.ctypes.data, len(rows), blocks, out.ctypes.data)
         return out
@@ -102,11 +121,44 @@ def _usable(importance: Floats) -> Floats:
     return np.maximum(importance / (importance.max() or 1), 1e-9, dtype=np.float32)
 
 
-def encode(rows: Rows, source: DType, target: DType, importance: Floats | None = None) -> Rows:
-    """Store rows as `target`, refusing NaN, infinity and values that `target` cannot hold.
+@dataclass(frozen=True, eq=False)
+class Guidance:
+    """What the search is told about the columns."""
 
-    `importance` weights the error in each column.
-    """
+    importance: Floats
+    """The weight of an error in each column."""
+    thorough: bool = True
+    """Whether to try more grids, which pays where importance is very uneven."""
+    feedback: Floats | None = None
+    """For rows of one block. Its first row is the order in which to round the columns; row
+    k + 1 holds the share of each earlier step's error that is added before step k."""
+
+
+def _quantize(
+    rows: Rows, source: DType, target: DType, guidance: Guidance | None
+) -> tuple[Rows, float]:
+    columns = rows.shape[1] // source.size
+    weights = _uniform(columns) if guidance is None else _usable(guidance.importance)
+    feedback = guidance.feedback if guidance else None
+    fits = feedback is None or (
+        feedback.shape == (target.block + 1, columns) == (columns + 1, columns)
+    )
+    if columns % target.block or weights.shape != (columns,) or not fits:
+        raise ValueError(f"rows of {columns} do not fit {target} or their guidance")
+    out = np.empty((len(rows), target.nbytes(columns)), np.uint8)
+    kernel = _kernel(
+        "encode", "build_encode", target.name, "nearest" if feedback is None else "feedback"
+    )
+    bits = kernel(
+        rows.ctypes.data, FLOATS.index(source), len(rows), columns // target.block,
+        weights.ctypes.data, bool(guidance and guidance.thorough),
+        0 if feedback is None else feedback.ctypes.data, out.ctypes.data,
+    )  # fmt: skip
+    return out, _as_float(bits)
+
+
+def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None = None) -> Rows:
+    """Store rows as `target`, refusing NaN, infinity and values that `target` cannot hold."""
     rows = np.ascontiguousarray(rows)
     if source not in FLOATS:
         rows, source = decode(rows, source).view(np.uint8), F32
@@ -114,16 +166,8 @@ def encode(rows: Rows, source: DType, target: DType, importance: Floats | None =
         out, peak = _cast(rows, source, target)
         fits = peak < _ROUNDS_TO_INFINITY.get(target, np.inf)
     else:
-        columns = rows.shape[1] // source.size
-        if columns % target.block or (importance is not None and importance.shape != (columns,)):
-            raise ValueError(f"rows of {columns} do not fit {target} or their importance")
-        weights = _uniform(columns) if importance is None else _usable(importance)
-        out = np.empty((len(rows), target.nbytes(columns)), np.uint8)
-        kernel = _kernel("encode", "build_encode", target.name)
-        shape = len(rows), columns // target.block
-        kind = FLOATS.index(source)
-        bits = kernel(rows.ctypes.data, kind, *shape, weights.ctypes.data, out.ctypes.data)
-        fits = _as_float(bits) < _LARGEST_QUANTIZABLE
+        out, peak = _quantize(rows, source, target, guidance)
+        fits = peak < _LARGEST_QUANTIZABLE
     if fits:
         return out
     _, peak = _cast(rows, source, source)

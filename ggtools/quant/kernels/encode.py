@@ -18,13 +18,15 @@ from ggtools.quant.kernels.simd import (
     ints,
     largest,
     load_columns,
+    load_float,
     maximum,
     minimum,
     stack,
+    to_floats,
     to_ints,
     where,
 )
-from ggtools.quant.layouts import LAYOUTS
+from ggtools.quant.layouts import LAYOUTS, Layout
 
 
 @inline
@@ -47,29 +49,123 @@ def _load_block(x: Vectors, size: int, kind: int, address: int, stride: int, las
 
 @inline
 def _unit(value: Vector) -> Vector:
-    """The float16 bits of a unit for sub-scales. Subnormals round up, lest the largest clip."""
-    return to_half(value + where(value > 0, 2.0**-25, where(value < 0, -(2.0**-25), 0)))
+    """A float16 unit for sub-scales. Subnormals round up, lest the largest sub-block clip."""
+    return from_half(to_half(value + where(value > 0, 2.0**-25, where(value < 0, -(2.0**-25), 0))))
 
 
-def build_encode(type_name: str) -> Kernel:
-    layout = LAYOUTS[DTYPES[type_name]]
-    size, nbytes, group, groups = layout.dtype.block, layout.dtype.size, layout.group, layout.groups
+def _build_scales(layout: Layout) -> Kernel:
+    size, group, groups, sign = layout.dtype.block, layout.group, layout.groups, layout.offset_sign
     s_at, t_at = layout.slots("s").start, layout.slots("t").start
     d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
-    slots, nested, sign = dmin_at + 1, groups > 1, layout.offset_sign
     s_end = layout.s_range[0] if layout.s_range[0] < 0 else layout.s_range[1]
-    weigh, fit, snap = build_search(layout, EFFORTS[type_name])
-    pack, (nearest, _) = build_pack(layout), build_levels(layout)
+    weigh, fit, snap = build_search(layout, EFFORTS[layout.dtype.name])
 
-    def encode(source: int, kind: int, rows: int, blocks: int, importance: int, out: int) -> int:
+    @inline
+    def flat(x: Vectors, fields: Vectors, importance: int, trials: int) -> None:
+        w = stack(size, floats(0))
+        scale, offset = fit(x, w, 0, weigh(x, w, 0, importance), trials)
+        fields[d_at], fields[dmin_at] = to_half(scale), to_half(offset)
+        fields[s_at], fields[t_at] = ints(1), ints(1)
+
+    @inline
+    def nested(x: Vectors, fields: Vectors, importance: int, trials: int) -> None:
+        w = stack(size, floats(0))
+        scales, offsets = stack(groups, floats(0)), stack(groups, floats(0))
+        sums_w, sums_x = stack(groups, floats(0)), stack(groups, floats(0))
+        top_scale, top_offset = floats(0), floats(0)
+        for j in range(groups):
+            summary = weigh(x, w, j * group, importance)
+            scale, offset = fit(x, w, j * group, summary, trials)
+            scales[j], offsets[j], sums_w[j], sums_x[j] = scale, offset, summary[2], summary[3]
+            top_scale = where(absolute(scale) > absolute(top_scale), scale, top_scale)
+            top_offset = minimum(offset, top_offset)
+        d, dmin = _unit(top_scale * (1 / s_end)), _unit(top_offset * (1 / s_end))
+
+        # With every integer chosen, d and dmin are refitted by least squares.
+        per_d, per_dmin, zero = reciprocal(d), reciprocal(dmin), floats(0)
+        ss, st, tt, sx, tx = zero, zero, zero, zero, zero
+        for j in range(groups):
+            ideal = scales[j] * per_d, offsets[j] * per_dmin
+            s, t, sq, sqq, sqx = snap(x, w, j * group, sums_w[j], sums_x[j], ideal, (d, dmin))
+            fields[s_at + j], fields[t_at + j] = to_ints(s), to_ints(t)
+            ss, st, tt = ss + s * s * sqq, st + s * t * sq, tt + t * t * sums_w[j]
+            sx, tx = sx + s * sqx, tx + t * sums_x[j]
+        determinant = ss * tt - st * st
+        if sign:
+            usable = determinant > 1e-3 * ss * tt
+            better_d, better_dmin = (
+                (sx * tt - tx * st) / determinant,
+                (tx * ss - sx * st) / determinant,
+            )
+        else:
+            usable, better_d, better_dmin = ss > 0, sx / ss, dmin
+        # A tiny float16 is too coarse to move, and an infinite one must stay to be refused.
+        usable = usable & (absolute(d) > 2.0**-18) & (absolute(d) + absolute(dmin) < 1e5)
+        fields[d_at] = to_half(where(usable, better_d, d))
+        fields[dmin_at] = to_half(where(usable, better_dmin, dmin) * sign)
+
+    return nested if groups > 1 else flat
+
+
+def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
+    size, group, groups, sign = layout.dtype.block, layout.group, layout.groups, layout.offset_sign
+    s_at, t_at = layout.slots("s").start, layout.slots("t").start
+    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
+    nearest, level = build_levels(layout)
+
+    @inline
+    def round_block(x: Vectors, fields: Vectors, feedback: int) -> None:
+        scales, offsets = stack(groups, floats(0)), stack(groups, floats(0))
+        inverses, errors = stack(groups, floats(0)), stack(size, floats(0))
+        d, dmin = from_half(fields[d_at]), from_half(fields[dmin_at]) * sign
+        for j in range(groups):
+            scales[j], offsets[j] = (
+                d * to_floats(fields[s_at + j]),
+                dmin * to_floats(fields[t_at + j]),
+            )
+            inverses[j] = reciprocal(scales[j])
+        if not with_feedback:
+            for j in range(groups):
+                inverse, shift = inverses[j], 0 - offsets[j] * inverses[j]
+                for i in range(j * group, (j + 1) * group):
+                    fields[i] = to_ints(nearest(x[i] * inverse + shift if sign else x[i] * inverse))
+            return
+        for step in range(size):
+            errors[step] = floats(0)
+        for step in range(size):
+            i, row = int(load_float(feedback + 4 * step)), feedback + 4 * size * (step + 1)
+            a, b, c, e = x[i], floats(0), floats(0), floats(0)  # Four sums hide the FMA latency.
+            for m in range(0, step, 4):
+                a += errors[m] * load_float(row + 4 * m)
+                b += errors[m + 1] * load_float(row + 4 * m + 4)
+                c += errors[m + 2] * load_float(row + 4 * m + 8)
+                e += errors[m + 3] * load_float(row + 4 * m + 12)
+            j = i // group
+            q = nearest((a + b + c + e - offsets[j]) * inverses[j])
+            fields[i], errors[step] = to_ints(q), x[i] - offsets[j] - scales[j] * level(q)
+
+    return round_block
+
+
+def build_encode(type_name: str, rounding: str) -> Kernel:
+    """`rounding` is "nearest", or "feedback" to let later weights make up for earlier errors."""
+    layout = LAYOUTS[DTYPES[type_name]]
+    size, nbytes, effort = layout.dtype.block, layout.dtype.size, EFFORTS[type_name]
+    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
+    slots, usual, most = dmin_at + 1, effort.usual, len(effort.grids)
+    choose_scales, pack = _build_scales(layout), build_pack(layout)
+    round_block = _build_rounding(layout, rounding == "feedback")
+
+    def encode(
+        source: int, kind: int, rows: int, blocks: int, importance: int, thorough: int,
+        feedback: int, out: int,
+    ) -> int:  # fmt: skip
         """Encode `rows` rows of floats, given a positive importance for each column.
 
         Returns the float32 bits of the largest magnitude, or of infinity if a scale
         overflows float16; NaN counts as the largest.
         """
-        x, w, fields = stack(size, floats(0)), stack(size, floats(0)), stack(slots, ints(0))
-        scales, offsets = stack(groups, floats(0)), stack(groups, floats(0))
-        sums_w, sums_x = stack(groups, floats(0)), stack(groups, floats(0))
+        x, fields = stack(size, floats(0)), stack(slots, ints(0))
         block_bytes = size * (4 if kind == F32 else 2)
         peak, widest_unit = ints(0), ints(0)
         for top in range(0, rows, LANES):
@@ -78,37 +174,10 @@ def build_encode(type_name: str) -> Kernel:
                 index = top * blocks + block
                 address, stride = source + index * block_bytes, blocks * block_bytes
                 peak = maximum(peak, _load_block(x, size, kind, address, stride, last))
-
-                top_scale, top_offset = floats(0), floats(0)
-                for j in range(groups):
-                    summary = weigh(x, w, j * group, importance + 4 * block * size)
-                    scale, offset = fit(x, w, j * group, summary)
-                    scales[j], offsets[j] = scale, offset
-                    sums_w[j], sums_x[j] = summary[2], summary[3]
-                    top_scale = where(absolute(scale) > absolute(top_scale), scale, top_scale)
-                    top_offset = minimum(offset, top_offset) if nested else offset
-
-                if nested:
-                    fields[d_at] = _unit(top_scale * (1 / s_end))
-                    fields[dmin_at] = _unit(top_offset * (sign / s_end))
-                else:
-                    fields[d_at], fields[dmin_at] = to_half(top_scale), to_half(top_offset)
+                choose_scales(x, fields, importance + 4 * block * size, most if thorough else usual)
                 widest_unit = maximum(widest_unit, fields[d_at] & 0x7FFF)
                 widest_unit = maximum(widest_unit, fields[dmin_at] & 0x7FFF)
-                d, dmin = from_half(fields[d_at]), from_half(fields[dmin_at]) * sign
-
-                per_d, per_dmin = reciprocal(d), reciprocal(dmin)
-                for j in range(groups):
-                    s, t = floats(1), floats(1)
-                    if nested:
-                        ideal = scales[j] * per_d, offsets[j] * per_dmin
-                        s, t = snap(x, w, j * group, sums_w[j], sums_x[j], ideal, (d, dmin))
-                        fields[s_at + j], fields[t_at + j] = to_ints(s), to_ints(t)
-                    inverse = reciprocal(d * s)
-                    shift = 0 - dmin * t * inverse
-                    for i in range(j * group, (j + 1) * group):
-                        steps = x[i] * inverse + shift if sign else x[i] * inverse
-                        fields[i] = to_ints(nearest(steps))
+                round_block(x, fields, feedback)
                 pack(fields, out + index * nbytes, blocks * nbytes, last)
         overflow = INFINITY if largest(widest_unit) >= 0x7C00 else 0
         return max(int(largest(peak)), overflow)

@@ -20,7 +20,6 @@ from ggtools.quant.kernels.simd import (
     maximum,
     minimum,
     rint,
-    sqrt,
     where,
 )
 from ggtools.quant.layouts import Layout
@@ -31,37 +30,51 @@ class Effort:
     """How one type is searched."""
 
     grids: tuple[tuple[float, float], ...]
-    """Trial grids. With an offset: the steps that span the range, and how many of them lie
-    below the grid's first level. Without: the level of the largest weight, and 0."""
-    emphasis: float = 0.0
-    """Extra weight on an error, per unit of |weight| / RMS. Plain least squares shrinks
-    large weights, which at few bits harms a model more than its RMSE shows."""
-    neighbours: bool = True
-    """Whether to try the integer sub-scales on both sides, or take the nearest."""
+    """Trial grids, each chosen as the one that helped most on real weights, given those
+    before it. With an offset: the steps that span the range, and how many of them lie
+    below the first level. Without: the level of the largest weight, and 0."""
+    usual: int
+    """How many of them are tried, unless the search is asked to be thorough."""
+    emphasis: float = 0.15
+    """Extra weight on an error, per unit of (weight / RMS)**2. Large weights tend to meet
+    large inputs, and plain least squares shrinks them."""
 
 
 def _spans(*spans: float) -> tuple[tuple[float, float], ...]:
     return tuple((float(span), 0.0) for span in spans)
 
 
-def _around(top: int, *nudges: tuple[float, float]) -> tuple[tuple[float, float], ...]:
-    return tuple((top + float(wider), float(below)) for wider, below in nudges)
+def _widened(top: int, *changes: tuple[float, float]) -> tuple[tuple[float, float], ...]:
+    return tuple((top + float(wider), float(below)) for wider, below in changes)
 
 
-_NUDGES = ((0, 0), (0.4, 0.2), (-0.4, -0.2), (0.4, 0.4), (0.4, 0), (1, 0.5))
-_IQ4 = Effort(_spans(-127, -118, -136, 113, 121, 106), 0.0)
+_Q2 = _widened(
+    3, (0.6, 0.3), (0.45, 0.45), (0.45, 0), (0.15, 0.15), (0.15, 0), (0.45, 0.6), (0.45, -0.15),
+    (-0.3, 0.3), (0.9, 0.6), (0.9, 0.3), (-0.15, -0.3), (0.15, 0.3),
+)  # fmt: skip
+_Q4 = _widened(
+    15, (0.3, 0.15), (0.3, 0.45), (0.15, -0.15), (-0.3, 0.3), (0, 0.15), (-0.45, -0.6),
+    (-0.15, -0.15), (0.45, -0.15), (-0.6, 0), (0.6, 0.45), (0.6, 0.15), (-1.2, -0.6),
+    (-0.6, -0.6), (-0.15, 0), (0.45, 0.6), (0.9, 0.45),
+)  # fmt: skip
+_Q5 = _widened(
+    31, (0, 0), (-0.3, 0.3), (0.15, -0.15), (0.15, 0.3), (-0.45, -0.6), (-0.6, 0), (-1.2, -0.6),
+    (0.6, 0.3), (-0.15, 0), (0.45, 0.6), (0, -0.15), (0.45, -0.15), (-0.75, -0.6),
+    (-0.45, 0.15), (0.6, 0.45), (0.6, 0.15),
+)  # fmt: skip
+_IQ4 = Effort(_spans(-127, 113, -136, -109, -121, 119, -130, 107, -103, 92), 5)
 
 EFFORTS = {
-    "Q8_0": Effort(_spans(127)),
-    "Q4_0": Effort(_spans(-8, -7.5, -8.5, -7)),
-    "Q5_0": Effort(_spans(-16, -15.5, -16.5, -15)),
-    "Q4_1": Effort(_around(15, *_NUDGES)),
-    "Q5_1": Effort(_around(31, *_NUDGES)),
-    "Q2_K": Effort(_around(3, *_NUDGES), 1.0),
-    "Q3_K": Effort(_spans(-4, -3.5, -4.5, -3, 3.2), 1.0),
-    "Q4_K": Effort(_around(15, *_NUDGES), 0.3),
-    "Q5_K": Effort(_around(31, *_NUDGES), 0.3),
-    "Q6_K": Effort(_spans(-32, -31.6, -31.2, -30.8, -30.4, -30, -32.4), neighbours=False),
+    "Q8_0": Effort(_spans(127), 1),
+    "Q4_0": Effort(_spans(-8, -7.2, -8.5, -7.8, -6.9, -8.3, -9, -6.1, 7.6, -8.7), 3),
+    "Q5_0": Effort(_spans(-16, -15.1, -14.1, -15.8, -16.4, 13, -14.8, -16.8, -12.3, -15.3), 3),
+    "Q4_1": Effort(_Q4, 4),
+    "Q5_1": Effort(_Q5, 4),
+    "Q2_K": Effort(_Q2, 4, 0.3),
+    "Q3_K": Effort(_spans(-4.1, -3.2, -4.5, -3.8, -2.9, -5, 3.9, -4.3), 4, 0.2),
+    "Q4_K": Effort(_Q4, 6),
+    "Q5_K": Effort(_Q5, 5),
+    "Q6_K": Effort(_spans(-32, -31.1, -30, 29, -28, -27, 26, -25, -30.8, -32.3), 4, 2.0),
     "IQ4_NL": _IQ4,
     "IQ4_XS": _IQ4,
 }
@@ -77,8 +90,7 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
     """Return `weigh`, `fit` and `snap`. Each works on x[at : at + group], weighted by w."""
     group, sign, (s_low, s_high) = layout.group, layout.offset_sign, layout.s_range
     grids, emphasis = effort.grids, effort.emphasis
-    trials = len(grids)
-    candidates = (4 if sign else 2) if effort.neighbours else 0
+    candidates, most = 4 if sign else 2, len(grids)
     nearest, level = build_levels(layout)
 
     @inline
@@ -88,12 +100,12 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         for i in range(at, at + group):
             low, high = minimum(low, x[i]), maximum(high, x[i])
             squares += x[i] * x[i]
-        slope = emphasis * reciprocal(sqrt(squares * (1 / group)))
+        slope = emphasis * group / (squares + 1e-30)
         sw, sx = floats(0), floats(0)
         for i in range(at, at + group):
             weight = floats(load_float(importance + 4 * i))
             if emphasis:
-                weight *= absolute(x[i]) * slope + 1
+                weight *= x[i] * x[i] * slope + 1
             w[i] = weight
             sw += weight
             sx += weight * x[i]
@@ -120,17 +132,19 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         return scale * (scale * sqq - 2 * sqx)
 
     @inline
-    def fit(x: Vectors, w: Vectors, at: int, summary: Vector) -> tuple[Vector, Vector]:
+    def fit(x: Vectors, w: Vectors, at: int, summary: Vector, trials: int) -> tuple[Vector, Vector]:
         """The best scale and offset over the trial grids."""
         low, high, sw, sx = summary
         if sign < 0:
             low = minimum(low, 0)
         extent = high - low if sign else where(high + low > 0, high, low)
-        if trials == 1 and not sign:
+        if most == 1:
             return extent * (1 / grids[0][0]), floats(0)
         per_extent, per_weight = reciprocal(extent), 1 / sw
         least, best_scale, best_offset = floats(3e38), floats(0), floats(0)
-        for trial in range(trials):
+        for trial in range(most):  # A constant bound lets LLVM drop the tuple's index check.
+            if trial == trials:
+                break
             span, below = grids[trial]
             inverse = per_extent * span
             sums = moments(x, w, at, inverse, 0 - below - low * inverse)
@@ -155,20 +169,29 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
     @inline
     def snap(
         x: Vectors, w: Vectors, at: int, sw: Vector, sx: Vector, ideal: Vector, units: Vector
-    ) -> tuple[Vector, Vector]:
-        """The integers s and t near `ideal` that do best, given `units` (d and sign * dmin)."""
-        (ideal_s, ideal_t), (d, dmin) = ideal, units
-        best_s, best_t = minimum(maximum(rint(ideal_s), s_low), s_high), rint(ideal_t)
-        least = floats(3e38)
+    ) -> Vector:
+        """The integers s and t beside `ideal` that do best with `units`, and their sums."""
+        (ideal_s, ideal_t), (d, dmin), zero = ideal, units, floats(0)
+        least, best_s, best_t, best_sq, best_sqq, best_sqx = (
+            floats(3e38),
+            zero,
+            zero,
+            zero,
+            zero,
+            zero,
+        )
         for candidate in range(candidates):
             s = minimum(maximum(floor(ideal_s) + (candidate & 1), s_low), s_high)
             t = minimum(floor(ideal_t) + (candidate >> 1), s_high)
             scale, offset = d * s, dmin * t
             inverse = reciprocal(scale)
-            loss = error(scale, offset, sw, sx, moments(x, w, at, inverse, 0 - offset * inverse))
+            sq, sqq, sqx = moments(x, w, at, inverse, 0 - offset * inverse)
+            loss = error(scale, offset, sw, sx, (sq, sqq, sqx))
             better = loss < least
             least = minimum(loss, least)
             best_s, best_t = where(better, s, best_s), where(better, t, best_t)
-        return best_s, best_t
+            best_sq, best_sqq = where(better, sq, best_sq), where(better, sqq, best_sqq)
+            best_sqx = where(better, sqx, best_sqx)
+        return best_s, best_t, best_sq, best_sqq, best_sqx
 
     return weigh, fit, snap

@@ -1,0 +1,1 @@
+"""Finds out which errors matter, and spends the bits and the rounding accordingly."""

@@ -1,0 +1,131 @@
+"""Rounding with error feedback: columns not yet rounded make up for the errors of those that are.
+
+For inputs X, a row's error e costs |X e|^2 = e H e with H = X'X. Factoring H by blocks of
+columns gives, for each block, the values that best offset all earlier blocks' errors. Scales
+are fitted to those values, and the kernel repeats the idea column by column within the block.
+The method is GPTQ's (Frantar et al., 2022) in its LDL form, with scales fitted on the way.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ggtools.dtypes import F32, DType
+from ggtools.parallel import for_each
+from ggtools.quant.codec import Floats, Guidance, Rows, decode, encode
+
+PANEL = 256
+_SMALL_BLOCK = 32
+
+
+def damping(tokens: int, columns: int) -> float:
+    """The share by which H's diagonal grows. With few tokens a column, most correlations are chance."""
+    return DAMP[0] + DAMP[1] * columns / tokens
+
+
+DAMP = [0.1, 1.0]
+
+
+def _panels(columns: int, width: int) -> list[slice]:
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+def _factor(upper: np.ndarray, width: int, threads: int) -> None:
+    """In place, from the last panel back. Above the diagonal come the gains from earlier errors;
+    on it, each panel's cost once later panels have done their best."""
+    panels = _panels(len(upper), width)
+    for index, panel in reversed(list(enumerate(panels))):
+        coupling = upper[: panel.start, panel].copy()
+        gains = coupling @ np.linalg.inv(upper[panel, panel].astype(float)).astype(upper.dtype)
+
+        def update(rows: slice, gains: np.ndarray = gains, coupling: np.ndarray = coupling) -> None:
+            upper[rows, rows.start : len(coupling)] -= gains[rows] @ coupling[rows.start :].T
+
+        for_each(update, panels[:index], threads if index > 2 else 1)
+        upper[: panel.start, panel] = gains
+
+
+def _guidance(cost: np.ndarray) -> Guidance:
+    """For one block: round the costliest columns first, while most others can still help."""
+    order = np.argsort(-np.diag(cost), kind="stable")
+    backward = order[::-1]
+    factor = np.linalg.cholesky(cost[np.ix_(backward, backward)])[::-1, ::-1]
+    importance = np.empty(len(cost), np.float32)
+    importance[order] = np.square(np.diag(factor))
+    shares = np.triu(factor / np.diag(factor), 1).T
+    return Guidance(
+        importance, feedback=np.ascontiguousarray(np.vstack([order, shares]), np.float32)
+    )
+
+
+@dataclass
+class _Panel:
+    cost: np.ndarray
+
+    @cached_property
+    def whole(self) -> Guidance:
+        return _guidance(self.cost)
+
+    @cached_property
+    def in_blocks(self) -> tuple[Floats, list[Guidance]]:
+        factored = self.cost.copy()
+        _factor(factored, _SMALL_BLOCK, 1)
+        return factored.astype(np.float32), [
+            _guidance(factored[b, b]) for b in _panels(len(factored), _SMALL_BLOCK)
+        ]
+
+    def encode(self, wanted: Floats, dtype: DType) -> Rows:
+        if dtype.block == PANEL:
+            return encode(wanted.view(np.uint8), F32, dtype, self.whole)
+        gains, guides = self.in_blocks
+        errors, blocks = np.empty_like(wanted), []
+        for block, guide in zip(_panels(len(gains), _SMALL_BLOCK), guides, strict=True):
+            adjusted = wanted[:, block] + errors[:, : block.start] @ gains[: block.start, block]
+            blocks.append(encode(adjusted.view(np.uint8), F32, dtype, guide))
+            errors[:, block] = wanted[:, block] - decode(blocks[-1], dtype)
+        return np.concatenate(blocks, axis=1)
+
+
+class Feedback:
+    """Encodes any weight that reads `inputs`. Its rows are independent of one another."""
+
+    def __init__(self, inputs: Floats, threads: int, extra: Floats | None = None) -> None:
+        """`extra` is a further cost on each column alone, relative to the mean of H's diagonal."""
+        tokens, columns = inputs.shape
+        squares = np.einsum("ij,ij->j", inputs, inputs)
+        squares += 1e-3 * np.median(squares) + 1e-12 * squares.max() + 1e-20
+        # Whole panels go costliest first; a short last one stays last.
+        full = squares[: columns // PANEL * PANEL].reshape(-1, PANEL)
+        ranks = [
+            *np.argsort(-full.sum(axis=1), kind="stable"),
+            *[len(full)] * bool(columns % PANEL),
+        ]
+        self.panels = _panels(columns, PANEL)
+        self.places = [self.panels[rank] for rank in ranks]
+        order = np.concatenate([np.arange(place.start, place.stop) for place in self.places])
+        self.gains = upper = np.zeros((columns, columns), np.float32)
+
+        def correlate(pair: tuple[slice, slice]) -> None:
+            rows, place = pair
+            upper[rows, rows.start :] = inputs[:, place].T @ ordered[:, rows.start :]
+
+        ordered = np.concatenate([inputs[:, place] for place in self.places], axis=1)
+        for_each(correlate, zip(self.panels, self.places, strict=True), threads)
+        diagonal = squares * (1 + damping(tokens, columns)) + (
+            0 if extra is None else extra * squares.mean()
+        )
+        upper[np.diag_indices(columns)] = diagonal[order]
+        _factor(upper, PANEL, threads)
+        self._costs = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
+
+    def encode(self, weights: Floats, dtype: DType) -> Rows:
+        out = np.empty((len(weights), dtype.nbytes(weights.shape[1])), np.uint8)
+        errors = np.empty_like(weights)
+        for panel, place, cost in zip(self.panels, self.places, self._costs, strict=True):
+            wanted = weights[:, place] + errors[:, : panel.start] @ self.gains[: panel.start, panel]
+            stored = out[:, dtype.nbytes(place.start) : dtype.nbytes(place.stop)] = cost.encode(
+                wanted, dtype
+            )
+            errors[:, panel] = weights[:, place] - decode(stored, dtype)
+        return out

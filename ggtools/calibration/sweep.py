@@ -1,0 +1,76 @@
+"""Encodes a model's tensors with error feedback, a layer at a time."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ggtools.calibration.feedback import Feedback
+from ggtools.calibration.inputs import Seen, layer_inputs
+from ggtools.calibration.sensitivity import Sensitivity
+from ggtools.dtypes import F32, DType
+from ggtools.model.network import Model
+from ggtools.parallel import Progress, for_each
+from ggtools.quant.codec import Guidance, Sink, encode, naming
+from ggtools.tensors import Tensor
+
+_ROWS_AT_ONCE = 512
+
+
+class Sweep:
+    """`wanted` lists the quantized types in which each tensor is needed."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, Sequence[DType]],
+        sensitivities: Mapping[str, Sensitivity], sink: Sink, threads: int,
+    ) -> None:  # fmt: skip
+        self.tensors, self.wanted, self.sensitivities = tensors, wanted, sensitivities
+        self.sink, self.threads = sink, threads
+        self.pending = {(name, e): None for name in wanted for e in self._experts(name)}
+
+    def _experts(self, name: str) -> Iterable[int | None]:
+        shape = self.tensors[name].shape
+        return range(shape[0]) if len(shape) > 2 else [None]
+
+    def _encode(self, readers: Sequence[tuple[str, int | None]], feedback: Feedback | None) -> None:
+        def encode_rows(job: tuple[str, Tensor, int, int, int]) -> None:
+            name, matrix, top, start, stop = job
+            values, known = matrix.values(start, stop), self.sensitivities.get(name)
+            for dtype in self.wanted[name]:
+                with naming(name):
+                    if feedback:
+                        data = feedback.encode(values, dtype)
+                    else:
+                        looked_up = known.looked_up if known else None
+                        guidance = None if looked_up is None else Guidance(looked_up)
+                        data = encode(values.view(np.uint8), F32, dtype, guidance)
+                self.sink(name, dtype, top + start, data)
+
+        jobs = []
+        for name, expert in readers:
+            del self.pending[name, expert]
+            matrix = self.tensors[name] if expert is None else self.tensors[name].item(expert)
+            height = min(_ROWS_AT_ONCE, -(-matrix.rows // 2))
+            jobs += [
+                (name, matrix, (expert or 0) * matrix.rows, *rows)
+                for rows in matrix.chunks(height * matrix.columns)
+            ]
+        for_each(encode_rows, jobs, self.threads)
+
+    def _with_feedback(self, seen: Seen) -> None:
+        if not (readers := [reader for reader in seen.readers if reader in self.pending]):
+            return
+        # A tied embedding is also looked up, and errors there cannot offset one another.
+        known, extra = self.sensitivities.get(readers[0][0]), None
+        if known and known.looked_up is not None:
+            extra = known.looked_up / max((known.columns - known.looked_up).mean(), 1e-30)
+        self._encode(readers, Feedback(seen.rows, self.threads, extra))
+
+    def run(self, model: Model, ids: np.ndarray, progress: Progress | None) -> None:
+        for done, layer in enumerate(layer_inputs(model, ids, self.threads), 1):
+            while layer:
+                self._with_feedback(layer.pop(0))
+            if progress:
+                progress("rounding with feedback", done, len(model.layers) + 1)
+        self._encode(
+            list(self.pending), None
+        )  # Lookup tables, and experts that the text never reached.

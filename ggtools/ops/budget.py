@@ -1,0 +1,82 @@
+"""What `--size`, `--bits` and `--calibrate best` may choose from, and how much they may spend."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from ggtools.dtypes import BF16, DTYPES, F32, DType
+from ggtools.errors import GGToolsError
+from ggtools.formats import gguf
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.ops import choose
+from ggtools.units import format_size, parse_size
+
+FULLNESS = 0.99
+_WIDE = [DTYPES[n] for n in ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")]
+_NARROW = [DTYPES[n] for n in ("IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")]
+
+
+def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None) -> int | None:
+    if size is not None and bits is not None:
+        raise GGToolsError("give --size or --bits, not both")
+    if bits is not None and not 0 < bits < math.inf:
+        raise GGToolsError(f"--bits must be positive, not {bits}")
+    return (
+        parse_size(size)
+        if size is not None
+        else None
+        if bits is None
+        else int(bits * model.parameters / 8)
+    )
+
+
+class Budget:
+    """`file_size` gives the exact bytes, headers included, of a choice of types."""
+
+    def __init__(
+        self,
+        model: Checkpoint,
+        choices: choose.Choices,
+        file_size: Callable[[Mapping[str, DType]], int],
+    ) -> None:
+        self.file_size, unit = file_size, gguf.alignment(model.metadata)
+        self.lossless, _ = choose.choose_types(model, None, choices)
+        self.options: dict[str, dict[DType, int]] = {}
+        for name in choose.quantizable(model):
+            tensor, top = model.tensors[name], self.lossless[name]
+            choose.check_requantizing(
+                model, [name] * (tensor.dtype.quantized and tensor.dtype.name != "MXFP4"), choices
+            )
+            fixed = name in choices.forced or (top.quantized and not choices.requantize)
+            lesser = (
+                [] if fixed or tensor.columns % 32 else _NARROW if tensor.columns % 256 else _WIDE
+            )
+            types = [
+                t for t in (*lesser, *[BF16] * (top == F32 and not fixed)) if t.bits < top.bits
+            ] + [top]
+            self.options[name] = {t: -(-t.nbytes(tensor.count) // unit) * unit for t in types}
+
+    def smallest(self) -> dict[str, DType]:
+        return self.lossless | {name: next(iter(sizes)) for name, sizes in self.options.items()}
+
+    def check(self, limit: int) -> None:
+        if limit < (least := self.file_size(self.smallest())):
+            raise GGToolsError(
+                f"a budget of {limit:,} bytes cannot be met: the smallest possible file has "
+                f"{least:,} bytes ({format_size(least)})"
+            )
+
+    def spend(
+        self,
+        limit: int,
+        pick: Callable[[Mapping[str, Mapping[DType, int]], int, int], dict[str, DType]],
+    ) -> dict[str, DType]:
+        """The types that `pick` chooses, given the options and the most and fewest bytes for them."""
+        if self.file_size(self.lossless) <= limit:
+            return self.lossless
+        floor = sum(next(iter(sizes.values())) for sizes in self.options.values())
+        room = limit - self.file_size(self.smallest()) + floor
+        while True:
+            types = self.lossless | pick(self.options, room, room - int(limit * (1 - FULLNESS)))
+            if (excess := self.file_size(types) - limit) <= 0:
+                return types
+            room = max(room - excess, floor)  # More parts of a split file need more headers.

@@ -21,10 +21,7 @@ _SMALL_BLOCK = 32
 
 def damping(tokens: int, columns: int) -> float:
     """The share by which H's diagonal grows. With few tokens a column, most correlations are chance."""
-    return DAMP[0] + DAMP[1] * columns / tokens
-
-
-DAMP = [0.1, 1.0]
+    return 0.25 + 2 * columns / tokens
 
 
 def _panels(columns: int, width: int) -> list[slice]:
@@ -94,7 +91,7 @@ class Feedback:
         """`extra` is a further cost on each column alone, relative to the mean of H's diagonal."""
         tokens, columns = inputs.shape
         squares = np.einsum("ij,ij->j", inputs, inputs)
-        squares += 1e-3 * np.median(squares) + 1e-12 * squares.max() + 1e-20
+        squares += 0.05 * np.median(squares) + 1e-12 * squares.max() + 1e-20
         # Whole panels go costliest first; a short last one stays last.
         full = squares[: columns // PANEL * PANEL].reshape(-1, PANEL)
         ranks = [
@@ -106,12 +103,14 @@ class Feedback:
         order = np.concatenate([np.arange(place.start, place.stop) for place in self.places])
         self.gains = upper = np.zeros((columns, columns), np.float32)
 
-        def correlate(pair: tuple[slice, slice]) -> None:
-            rows, place = pair
-            upper[rows, rows.start :] = inputs[:, place].T @ ordered[:, rows.start :]
+        def correlate(rows: slice) -> None:
+            upper[rows, rows.start :] = ordered[:, rows].T @ ordered[:, rows.start :]
 
         ordered = np.concatenate([inputs[:, place] for place in self.places], axis=1)
-        for_each(correlate, zip(self.panels, self.places, strict=True), threads)
+        # A few loud tokens would drown the rest, and make the correlations noisier.
+        loudness = np.einsum("ij,ij,j->i", inputs, inputs, 1 / squares)
+        ordered /= np.sqrt(np.maximum(loudness / (np.median(loudness) + 1e-30), 1))[:, None]
+        for_each(correlate, self.panels, threads)
         diagonal = squares * (1 + damping(tokens, columns)) + (
             0 if extra is None else extra * squares.mean()
         )

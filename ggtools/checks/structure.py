@@ -68,11 +68,11 @@ class Comparison:
                     f"the source has {len(source.layers)} layers but the file has {len(file.layers)}"
                 )
             )
+        for index, layers in enumerate(zip(source.layers, file.layers, strict=False)):
+            self._walk("layer", *layers, index)
         for field in dataclasses.fields(source):
             if field.compare and field.name not in ("layers", "context_length"):
                 self._walk(field.name, getattr(source, field.name), getattr(file, field.name), None)
-        for index, layers in enumerate(zip(source.layers, file.layers, strict=False)):
-            self._walk("layer", *layers, index)
         self._compare_context()
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out
 from ggtools.pipeline.staging import check_targets
 from ggtools.quant.codec import Guidance, Sink, encode, naming
+from ggtools.tensors import Rearranged
 from ggtools.units import format_size
 
 QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS, IMATRIX_TOKENS = 320, 1536, 10240, 4096
@@ -43,14 +45,15 @@ class Calibrator:
         self, model: Checkpoint, text: StrPath | None, threads: int, progress: Progress | None
     ) -> None:
         self.checkpoint, self.threads, self.progress = model, threads, progress
-        opened = runnable(model)
+        self.tensors = {name: model.tensors[name] for name in choose.quantizable(model)}
+        widened = {n: Rearranged(t, t.shape, np.asarray) for n, t in model.tensors.items()}
+        opened = runnable(replace(model, tensors=widened | self.tensors))  # Norms must be F32.
         if opened.tokenizer is None:
             raise GGToolsError("calibration needs the model's tokenizer")
         self.model, self.tokenizer = opened.model, opened.tokenizer
         self.text = (
             sample.built_in_text(self.tokenizer) if text is None else LocalFile.at(text).text()
         )
-        self.tensors = {name: model.tensors[name] for name in choose.quantizable(model)}
 
     def ids(
         self, count: int, length: int = SEQUENCE_LENGTH, excerpt: int = SEQUENCE_LENGTH

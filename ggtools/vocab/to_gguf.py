@@ -88,7 +88,7 @@ class Translation:
         self._set("merges", Strings.of(self.pieces.merges))
         self._note_normalizers(self.pieces.normalizers)
         if splitting.approximate:
-            self.differences.append("letter case beyond ASCII")
+            self.differences.append("letter case beyond ASCII, and in older builds combining marks")
 
     def _note_normalizers(self, steps: list[Step]) -> None:
         if steps:
@@ -159,7 +159,9 @@ class Translation:
         if prefix and any(token.normalized for token in self.added.values()):
             self.differences.append("matching added tokens after the space prefix")
         self._set("add_space_prefix", np.bool_(prefix))
-        if architecture == "gemma4" and self.pieces.merges and not prefix:
+        # llama.cpp's tokenizer for Gemma 4 splits at line ends, so no token may cross one.
+        fits_gemma4 = architecture == "gemma4" and self.pieces.merges and not prefix
+        if fits_gemma4 and not any("\n" in text and text.strip("\n") for text in ids):
             self._check_merges()
             self._set("model", "gemma4")
             self._set("merges", Strings.of(self.pieces.merges))

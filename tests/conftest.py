@@ -1,0 +1,54 @@
+import os
+import shutil
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.families import save_model
+from tests.support.places import SAMPLES
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A family's tiny model, made once. Do not change it."""
+    made = {}
+
+    def get(case, dtype="float32"):
+        if (case, dtype) not in made:
+            made[case, dtype] = save_model(tmp_path_factory.mktemp("model"), case, dtype)
+        return made[case, dtype]
+
+    return get
+
+
+@pytest.fixture
+def sample(tmp_path):
+    """A copy of the sample model, which needs no oracle."""
+    return shutil.copytree(SAMPLES / "mini-llama", tmp_path / "model")
+
+
+@pytest.fixture
+def llama(tiny, tmp_path):
+    """A copy of the tiny Llama, free to be changed."""
+    return shutil.copytree(tiny("llama"), tmp_path / "model")
+
+
+@pytest.fixture
+def out(tmp_path):
+    """A path in a folder of its own, so that tests can see whatever is left behind."""
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "model.gguf"

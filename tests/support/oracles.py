@@ -1,0 +1,153 @@
+"""The programs and libraries that judge us. In CI a missing one fails; elsewhere it skips."""
+
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.places import ORACLES
+
+
+def unavailable(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing; tests/run.py installs it")
+    pytest.skip(f"{what} is missing; tests/run.py installs it")
+
+
+def library(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return unavailable(name)
+
+
+def program(name):
+    home = ORACLES / ("ollama" if name == "ollama" else "llama")
+    folders = os.pathsep.join(map(str, (home / "bin", home / "Library" / "bin")))
+    return shutil.which(name, path=folders) or shutil.which(name) or unavailable(name)
+
+
+def run(name, *arguments, stdin=None):
+    command = [program(name), *map(str, arguments)]
+    done = subprocess.run(command, input=stdin or b"", capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done
+
+
+def llama_cpp_source():
+    source = ORACLES / "llama.cpp"
+    return source if source.is_dir() else unavailable("llama.cpp's source")
+
+
+def converter_command(folder, output, outtype):
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
+    return [
+        sys.executable,
+        str(script),
+        str(folder),
+        "--outfile",
+        str(output),
+        "--outtype",
+        outtype,
+    ]
+
+
+def their_conversion(folder, output, outtype="f32"):
+    done = subprocess.run(
+        converter_command(folder, output, outtype), capture_output=True, check=False
+    )
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return output
+
+
+def llama_ids(model, text, bos=False):
+    flags = ["--stdin", "--ids", "--no-escape", "--log-disable", *["--no-bos"] * (not bos)]
+    return json.loads(run("llama-tokenize", "-m", model, *flags, stdin=text.encode()).stdout)
+
+
+def llama_logits(model, text, context=256):
+    """The ids that llama.cpp makes of a text, and its logits for them, all in float32."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompt, out = Path(folder, "prompt.txt"), Path(folder, "out.gguf")
+        # llama-results aborts at some lengths, where its buffer lacks padding.
+        for ending in ("", " a", " a a", " a a a"):
+            prompt.write_bytes((text + ending).encode())
+            flags = ["-c", context, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+            try:
+                run("llama-results", "-m", model, "-bf", prompt, "-o", out, *flags)
+                break
+            except AssertionError as error:
+                if "obj_new" not in str(error):
+                    raise
+        found = {t.name: np.array(t.data) for t in gguf.GGUFReader(out).tensors}
+    ids = found["tokens"].ravel().tolist()
+    return ids, found["logits"].reshape(len(ids), -1)
+
+
+def llama_text(model, prompt, count):
+    flags = ["-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 2, "-c", 256]
+    return run("llama-completion", "-m", model, "-p", prompt, *flags).stdout.decode()
+
+
+def llama_kl(model, base):
+    """The mean KL divergence from the logits saved in `base`, and its standard error."""
+    done = run(
+        "llama-perplexity",
+        "-m",
+        model,
+        "-c",
+        512,
+        "-t",
+        2,
+        "--kl-divergence-base",
+        base,
+        "--kl-divergence",
+    )
+    figures = re.search(r"Mean +KLD: +(\S+) . +(\S+)", (done.stdout + done.stderr).decode())
+    return float(figures[1]), float(figures[2])
+
+
+def load_in_transformers(folder):
+    torch, transformers = library("torch"), library("transformers")
+    wrapped = "text_config" in json.loads(Path(folder, "config.json").read_text())
+    loader = (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
+    model, report = loader.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    return model
+
+
+def transformers_logits(model, ids):
+    torch = library("torch")
+    model = load_in_transformers(model) if isinstance(model, str | Path) else model
+    with torch.no_grad():
+        return model.eval()(input_ids=torch.tensor([ids])).logits[0].numpy()
+
+
+def hub_model(name):
+    """A real model's folder, from the hub's cache."""
+    import huggingface_hub
+
+    try:
+        files = ["*.json", "*.safetensors", "merges.txt"]
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=files, ignore_patterns="*/*")
+        )
+    except Exception as error:
+        return unavailable(f"{name} ({type(error).__name__})")
+
+
+def tensor_types(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}

@@ -1,0 +1,8 @@
+"""Where things are. This has no dependencies, so that tests/run.py can use it first."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLES = ROOT / "samples"
+ORACLES = Path(os.environ.get("GGTOOLS_ORACLES") or Path.home() / ".cache" / "ggtools-oracles")

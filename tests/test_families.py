@@ -1,0 +1,177 @@
+"""Every family and kind of RoPE, judged by transformers and llama.cpp."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import ggtools
+from ggtools.model.run import Run, computing
+from ggtools.ops.runnable import open_runnable
+from ggtools.source.config import Config
+from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
+from tests.support import oracles
+from tests.support.families import CASES, USES_GELU, WRAPPED, save_model
+from tests.support.files import Broken, change_json
+from tests.support.tokenizers_ import source_ids
+
+TEXT = "The river rises in 1066, and they'll say: def f(x): return x * 2. It is not the end of it, 你好!"
+every_case = pytest.mark.parametrize("case", [*CASES, *WRAPPED])
+
+
+def our_logits(model, ids):
+    network, run = open_runnable(model).model, Run(np.array([ids]), 2)
+    with computing():
+        return network.logits(network.hidden(run), run)[0]
+
+
+def assert_close(got, expected, deviations):
+    assert abs(got - expected).max() <= deviations * expected.std()
+
+
+@every_case
+def test_llama_cpp_and_both_forward_passes_agree_with_transformers(tiny, case, out):
+    folder = tiny(case)
+    ggtools.convert(folder, out, "f32")
+    ids, logits = oracles.llama_logits(out, TEXT)
+    assert ids[: len(source_ids(folder, TEXT, True))] == source_ids(folder, TEXT, True)
+    assert len(ids) > 32  # Past every window and original context in the cases.
+    expected = oracles.transformers_logits(folder, ids)
+    assert_close(logits, expected, 2e-2 if case.startswith(USES_GELU) else 1e-3)
+    assert_close(our_logits(folder, ids), expected, 1e-3)
+    assert_close(our_logits(out, ids), expected, 1e-3)
+
+
+@every_case
+def test_verify_passes_the_file_and_fails_a_broken_copy(tiny, case, out):
+    report = ggtools.convert(tiny(case), out, "f32", verify=True).files[0].report
+    assert report.ok
+    assert report.agreement.max_logit_difference < 1e-3
+    broken = Broken(out)
+    name = next(n for n in ("blk.1.attn_q.weight", "blk.1.attn_qkv.weight") if n in broken.tensors)
+    broken.alter(name, lambda rows: np.roll(rows, 1, axis=0))
+    report = ggtools.verify(tiny(case), broken.save(out.with_name("broken.gguf")))
+    assert name in report.faults[0]
+    assert report.first_bad_layer == 1
+
+
+@every_case
+def test_q4_k_loads_and_verifies(tiny, case, out):
+    assert ggtools.convert(tiny(case), out, "q4_k", verify=True).files[0].report.ok
+    ids, logits = oracles.llama_logits(out, TEXT)
+    assert np.corrcoef(logits.ravel(), our_logits(out, ids).ravel())[0, 1] > 0.9
+
+
+@every_case
+def test_generating_with_a_cache_equals_running_all_at_once(tiny, case):
+    prompt = list(range(40, 76))
+    result = ggtools.generate(tiny(case), prompt, max_tokens=5)
+    logits = our_logits(tiny(case), prompt + list(result.ids[:-1]))[len(prompt) - 1 :]
+    assert [step.chosen.logit for step in result.steps] == pytest.approx(
+        logits.max(axis=1), abs=2e-3
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_export_restores_the_model(tiny, case, out):
+    folder, back = tiny(case, "bfloat16"), out.parent / "back"
+    ggtools.convert(folder, out, "bf16")
+    ggtools.export(out, back)
+    original, restored = (oracles.load_in_transformers(each) for each in (folder, back))
+    stored = load_file(back / "model.safetensors")
+    assert {str(array.dtype) for array in stored.values()} == {"bfloat16"}
+    for name, tensor in original.state_dict().items():
+        is_shifted = "norm" in name and case.startswith(("gemma", "qwen3.5"))
+        np.testing.assert_allclose(
+            restored.state_dict()[name], tensor, rtol=0, atol=1e-6 * is_shifted
+        )
+    ids = source_ids(folder, TEXT, True)
+    assert (
+        oracles.library("transformers").AutoTokenizer.from_pretrained(back)(TEXT).input_ids == ids
+    )
+    assert_close(*(oracles.transformers_logits(each, ids) for each in (restored, original)), 1e-3)
+
+
+@pytest.mark.parametrize("case", WRAPPED)
+def test_a_wrapper_gives_its_text_model(tiny, case, out):
+    notes = ggtools.convert(tiny(case), out, "f32").notes
+    assert case == "gemma4-wrapped" or any("left out: " in note and "vis" in note for note in notes)
+    ggtools.export(out, out.parent / "back")
+    ids = list(range(40, 80))
+    assert_close(
+        *(oracles.transformers_logits(each, ids) for each in (out.parent / "back", tiny(case))),
+        1e-3,
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_size_counts_what_transformers_and_convert_do(tiny, case, out):
+    size, model = ggtools.size(tiny(case)), oracles.load_in_transformers(tiny(case))
+    scalars = sum(name.endswith("layer_scalar") for name, _ in model.named_buffers())
+    assert size.parameters == sum(size.shares.values()) == model.num_parameters() + scalars
+    assert size.file_sizes["q4_k_m"] == ggtools.convert(tiny(case), out, "q4_k").files[0].size
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "qwen3.5-moe"])
+def test_fused_experts_give_the_same_file_as_experts_apart(tmp_path, case, out):
+    folders = [
+        save_model(tmp_path / str(n) / "model", case, save={"save_original_format": n})
+        for n in (True, False)
+    ]
+    fused = [any("gate_up_proj" in name for name in ggtools.open(each).tensors) for each in folders]
+    assert fused[1] and (case == "qwen3.5-moe" or not fused[0])
+    for index, folder in enumerate(folders):
+        ggtools.convert(folder, out.with_name(f"{index}.gguf"), "q8_0", verify=True)
+    assert out.with_name("0.gguf").read_bytes() == out.with_name("1.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "rope_parameters" in CASES[case][1]])
+def test_the_rope_spelling_of_transformers_4_gives_the_same_file(tiny, case, tmp_path, out):
+    import shutil
+
+    def respell(config):
+        settings = config.pop("rope_parameters")
+        config["rope_theta"], settings["type"] = (
+            settings.pop("rope_theta"),
+            settings.pop("rope_type").upper(),
+        )
+        config["rope_scaling"] = settings
+
+    older = shutil.copytree(tiny(case), tmp_path / "older")
+    change_json(older / "config.json", respell)
+    ggtools.convert(tiny(case), out)
+    ggtools.convert(older, out.with_name("older.gguf"))
+    difference = ggtools.diff(out, out.with_name("older.gguf"))
+    assert {key.name for key in difference.metadata} <= {"general.name", "ggtools.source"}
+    assert not (difference.changed or difference.added or difference.removed)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_defaults_are_those_of_transformers(model_type):
+    theirs = oracles.library("transformers").AutoConfig.for_model(model_type)
+    ours, spelled = (
+        Config({"model_type": model_type}),
+        Config(json.loads(theirs.to_json_string(use_diff=False))),
+    )
+    for key, value in MODEL_TYPES[model_type].defaults.items():
+        stated = theirs.to_dict().get(SPELLINGS.get(model_type, {}).get(key, key))
+        if None not in (value, stated) and key != "rope_parameters":
+            assert value == stated, key
+    assert ours.layer_types == spelled.layer_types
+    for layer in range(ours.layers):
+        facts = [
+            (
+                c.head_size(layer),
+                c.kv_heads(layer),
+                c.window(layer),
+                r.kind,
+                r.theta,
+                r.dimensions,
+                r.factor,
+                r.magnitude,
+                r.divisors,
+            )
+            for c, r in ((ours, ours.rope(layer)), (spelled, spelled.rope(layer)))
+        ]
+        assert facts[0] == facts[1]

@@ -1,0 +1,157 @@
+"""Whatever goes wrong, inputs and earlier outputs stay whole and nothing looks finished."""
+
+import collections
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ggtools
+from tests.support.files import assert_refused, cli
+from tests.support.places import SAMPLES
+
+MINI = SAMPLES / "mini-llama"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="uses signals or resource limits")
+
+# Runs the command, but waits on standard input once it has begun to write.
+PAUSING = """
+import sys
+from ggtools.cli import main
+from ggtools.pipeline import execute
+store = execute._Writer.store
+def pausing(*arguments):
+    store(*arguments)
+    execute._Writer.store = store
+    print("writing", flush=True)
+    sys.stdin.readline()
+execute._Writer.store = pausing
+main()
+"""
+
+
+def paused(*arguments):
+    command = [sys.executable, "-c", PAUSING, *map(str, arguments), "--threads", "1"]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert process.stdout.readline() == "writing\n"
+    return process
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_an_existing_output_is_kept_unless_forced(out):
+    out.write_text("earlier")
+    assert_refused(cli("convert", MINI, out), "--force")
+    assert out.read_text() == "earlier"
+    assert cli("convert", MINI, out, "--force").status == 0
+    assert names(out.parent) == ["model.gguf"]
+    assert_refused(cli("convert", MINI, out.parent, "--force"), "folder")
+    assert_refused(cli("convert", MINI, out.parent / "absent" / "x.gguf"), "does not exist")
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_an_input_is_never_overwritten(sample, out, link, name):
+    if link:
+        link(sample / name, out)
+    assert_refused(cli("convert", sample, out if link else sample / name, "--force"), "input")
+    assert (sample / name).read_bytes() == (MINI / name).read_bytes()
+
+
+@posix_only
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_cleans_up(out, stop):
+    out.write_text("earlier")
+    process = paused("convert", MINI, out, "--force")
+    process.send_signal(getattr(signal, stop))
+    assert process.wait() == 130
+    assert process.communicate()[1] == "error: interrupted\n"
+    assert (names(out.parent), out.read_text()) == (["model.gguf"], "earlier")
+
+
+@pytest.mark.parametrize("command", ["convert", "edit"])
+def test_kills_leave_the_old_file_and_no_pile(out, command):
+    ggtools.convert(MINI, out, "q8_0")
+    before = out.read_bytes()
+    arguments = ["convert", MINI, out, "--force"] if command == "convert" else ["edit", out, "--in-place", "--set", "a=1"]
+    for _ in range(2):
+        process = paused(*arguments)
+        process.kill()
+        process.communicate()
+        assert out.read_bytes() == before
+        assert names(out.parent) == [".model.gguf.lock", ".model.gguf.partial", "model.gguf"]
+        assert_refused(cli("dump", out.with_name(".model.gguf.partial")), "neither")
+    assert cli(*arguments).status == 0
+    assert names(out.parent) == ["model.gguf"]
+
+
+def test_a_second_run_at_the_same_output_is_refused(out):
+    first = paused("convert", MINI, out)
+    assert_refused(cli("convert", MINI, out, "--quant", "q8_0", "--force"), "another run")
+    first.communicate("\n")
+    assert first.returncode == 0
+    assert ggtools.verify(MINI, out).kl < 1e-6
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(out):
+    process = paused("convert", MINI, out)
+    out.write_text("someone else's")
+    assert "--force" in process.communicate("\n")[1]
+    assert (names(out.parent), out.read_text()) == (["model.gguf"], "someone else's")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(os.unlink, "cannot read"), (lambda path: os.truncate(path, 5000), "changed"), (lambda path: path.write_bytes(path.read_bytes()[::-1]), "changed")],
+)
+def test_a_source_that_changes_midway_is_noticed(sample, out, change, words):
+    process = paused("convert", sample, out)
+    change(sample / "model.safetensors")
+    assert words in process.communicate("\n")[1]
+    assert (process.returncode, names(out.parent)) == (2, [])
+
+
+def test_free_space_is_checked_first(out, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(1000))
+    assert_refused(cli("convert", MINI, out), "1,000 bytes free")
+    assert names(out.parent) == []
+
+
+@posix_only
+def test_a_write_that_fails_midway_is_reported(out):
+    import resource
+
+    if not hasattr(resource, "prlimit"):
+        pytest.skip("needs prlimit")
+    process = paused("convert", MINI, out)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10**6, 10**6))
+    assert process.communicate("\n")[1] == f"error: cannot write {out}: File too large\n"
+    assert (process.returncode, names(out.parent)) == (2, [])
+
+
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel"), reason="needs a folder that even root cannot write")
+def test_a_read_only_folder_is_refused():
+    assert_refused(cli("convert", MINI, "/sys/kernel/model.gguf"), "cannot write")
+
+
+@posix_only
+def test_a_closed_pipe_is_quiet():
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run([sys.executable, "-m", "ggtools", "dump", MINI], stdout=write, stderr=subprocess.PIPE, check=False)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_headers_alone_need_no_compiler_and_nothing_needs_an_oracle(out):
+    def loaded(*arguments):
+        script = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); from ggtools.cli import main; main()"
+        done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
+        return set(done.stdout.splitlines()[-1].split())
+
+    assert not loaded("convert", MINI, out, "--quant", "q4_k", "--verify") & {"torch", "transformers", "huggingface_hub"}
+    assert not (loaded("dump", out) | loaded("size", MINI)) & {"numba", "llvmlite", "gguf", "tokenizers"}

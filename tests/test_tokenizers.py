@@ -1,0 +1,309 @@
+"""Tokenizers, judged by llama-tokenize and by the source's own library."""
+
+import json
+
+import pytest
+import regex
+from tokenizers import AddedToken, Tokenizer
+
+import ggtools
+from ggtools.checks.tokens import HARD_TEXTS
+from ggtools.formats.header import Header
+from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
+from tests.support import oracles
+from tests.support.files import assert_refused, change_json, cli, gguf_values
+from tests.support.tokenizers_ import (
+    CHATML, LLAMA3, SPLITS, save_byte_level, save_sentencepiece, source_ids,
+)  # fmt: skip
+
+HARD = "\n".join(HARD_TEXTS)
+PREFIX = "tokenizer.ggml."
+
+
+def converted(folder, out):
+    """Convert, verify, and return the tokenizer's keys and the notes."""
+    notes = ggtools.convert(folder, out, verify=True, force=True).notes
+    return {key.removeprefix(PREFIX): value for key, value in gguf_values(out).items()}, " ".join(
+        notes
+    )
+
+
+def assert_ids(out, text, expected):
+    assert oracles.llama_ids(out, text) == expected
+    assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == expected
+
+
+def add_tokens(folder, *tokens):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture
+def roomy(sample):
+    """The sample, with eight embedding rows to spare."""
+    save_byte_level(sample, size=504)
+    return sample
+
+
+@pytest.mark.parametrize("pre", SPLITS)
+def test_each_pre_tokenizer_is_recognised_in_a_new_vocabulary(sample, out, pre):
+    from tests.support.files import change_weights
+
+    save_byte_level(sample, pre, size=2048)
+    change_json(sample / "config.json", vocab_size=2048)
+    change_weights(
+        sample,
+        lambda t: t.update(
+            {"model.embed_tokens.weight": t["model.embed_tokens.weight"].repeat(4, axis=0)}
+        ),
+    )
+    keys, notes = converted(sample, out)
+    assert keys["pre"] == pre
+    text = HARD + "<|im_end|> x"
+    if pre in ("tekken", "gpt-4o"):
+        assert "letter case beyond ASCII, and in older builds combining marks" in notes
+        text = regex.sub(r"\p{M}", "", text)
+        assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == oracles.llama_ids(
+            out, text
+        )
+        text = text.replace("ÉcoleÉté ПриветМир", "")
+    assert_ids(out, text, source_ids(sample, text))
+
+
+@pytest.mark.parametrize(
+    "pattern", [LLAMA3.replace(r"|\s*[\r\n]+", ""), LLAMA3.replace("1,3", "1,2")]
+)
+def test_an_unknown_split_is_refused_and_shown(sample, out, pattern):
+    save_byte_level(sample, splits=[pattern])
+    assert_refused(cli("convert", sample, out), "pre-tokenizer", json.dumps(pattern))
+
+
+def test_ignore_merges_is_refused_only_where_it_matters(roomy, out):
+    save_byte_level(roomy, "qwen2", size=504)
+    change_json(roomy / "tokenizer.json", lambda t: t["model"].update(ignore_merges=True))
+    assert converted(roomy, out)[0]["pre"] == "qwen2"
+    change_json(roomy / "tokenizer.json", lambda t: t["model"]["vocab"].update(zebra=504))
+    assert_refused(cli("convert", roomy, out, "--force"), "ignore_merges", "zebra")
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+@pytest.mark.parametrize("files", ["model", "json", "both"])
+def test_sentencepiece_from_either_file(sample, out, files, prefix):
+    (sample / "tokenizer.json").unlink()
+    processor = save_sentencepiece(
+        sample, prefix=prefix, with_model=files != "json", with_json=files != "model"
+    )
+    keys, notes = converted(sample, out)
+    assert (keys["model"], keys["add_space_prefix"], keys["add_bos_token"]) == (
+        "llama",
+        prefix,
+        True,
+    )
+    assert "differently" not in notes
+    assert_ids(out, HARD, processor.encode(HARD) if files == "model" else source_ids(sample, HARD))
+    assert oracles.llama_ids(out, "a</s>b", bos=True) == [
+        1,
+        *processor.encode("a"),
+        2,
+        *processor.encode("b"),
+    ]
+
+
+def test_merges_as_strings_or_in_merges_txt_give_the_same_keys(sample, out):
+    expected, _ = converted(sample, out)
+    model = json.loads((sample / "tokenizer.json").read_text("utf-8"))["model"]
+    merges = [" ".join(pair) for pair in model["merges"]]
+    change_json(sample / "tokenizer.json", lambda t: t["model"].update(merges=merges))
+    assert converted(sample, out)[0] == expected
+
+    (sample / "tokenizer.json").unlink()
+    (sample / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (sample / "merges.txt").write_bytes("\r\n".join(["\ufeff#version: 0.2", *merges, ""]).encode())
+    assert_refused(cli("convert", sample, out, "--force"), "tokenizer_class")
+    change_json(
+        sample / "tokenizer_config.json",
+        tokenizer_class="GPT2Tokenizer",
+        additional_special_tokens=["<|im_start|>"],
+    )
+    assert converted(sample, out)[0] | {"ggtools.source": ""} == expected | {"ggtools.source": ""}
+
+
+def test_no_tokenizer_is_refused_with_the_files_sought(sample, out):
+    (sample / "tokenizer.json").unlink()
+    assert_refused(
+        cli("convert", sample, out), "tokenizer.json", "tokenizer.model", "--no-tokenizer"
+    )
+
+
+def test_spare_rows_are_padded_and_added_tokens_keep_their_ids(roomy, out):
+    add_tokens(
+        roomy,
+        AddedToken("<|tool|>", special=True),
+        AddedToken("🦜", special=False),
+        "two words",
+        AddedToken("<old>", special=True),
+    )
+    change_json(
+        roomy / "tokenizer_config.json",
+        added_tokens_decoder={"507": {"content": "<new>", "special": True}},
+    )
+    change_json(
+        roomy / "added_tokens.json",
+        **{"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2, "extra": 509},
+    )
+    keys, notes = converted(roomy, out)
+    assert keys["tokens"][504:] == [
+        "<|tool|>",
+        "🦜",
+        "two words",
+        "<new>",
+        "[PAD508]",
+        "extra",
+        "[PAD510]",
+        "[PAD511]",
+    ]
+    assert keys["token_type"][504:] == [3, 4, 4, 3, 5, 4, 5, 5]
+    assert "renames '<old>'" in notes
+    assert_ids(out, "<|tool|>🦜two words<new>extra", [504, 505, 506, 507, 509])
+    change_json(roomy / "added_tokens.json", other=1)
+    assert_refused(cli("convert", roomy, out, "--force"), "added_tokens.json", "<|im_start|>")
+
+
+def test_a_token_without_a_row_is_refused_unless_it_is_an_idle_special_one(sample, out):
+    add_tokens(sample, AddedToken("<image>", special=True))
+    keys, notes = converted(sample, out)
+    assert len(keys["tokens"]) == 512
+    assert "dropped" in notes and "<image>" in notes
+    change_json(sample / "generation_config.json", eos_token_id=[2, 512])
+    assert_refused(cli("convert", sample, out, "--force"), "513", "512")
+    (sample / "generation_config.json").unlink()
+    add_tokens(sample, "plain")
+    assert_refused(cli("convert", sample, out, "--force"), "514", "512", "plain")
+
+
+def end_of_generation(model):
+    log = oracles.run("llama-tokenize", "-m", model, "-p", "a").stderr.decode()
+    return {
+        int(line.split("=")[1].split()[0])
+        for line in log.splitlines()
+        if "EOG token" in line and "=" in line
+    }
+
+
+def test_stop_tokens_of_generation_config_reach_llama_cpp(roomy, out):
+    add_tokens(roomy, *(AddedToken(f"<stop{n}>", special=True) for n in range(3)))
+    change_json(roomy / "generation_config.json", eos_token_id=[504, 505, 0])
+    assert "stop" not in converted(roomy, out)[1]
+    assert end_of_generation(out) == {0, 2, 504, 505}
+    change_json(roomy / "generation_config.json", eos_token_id=[504, 505, 506])
+    assert "will not stop at <stop2>" in converted(roomy, out)[1]
+    assert "room for three" in ggtools.verify(roomy, out).limits[0]
+
+
+def test_the_token_that_ends_a_turn_stops_even_if_no_file_lists_it(roomy, out):
+    add_tokens(roomy, AddedToken("<done>", special=True))
+    change_json(
+        roomy / "tokenizer_config.json", chat_template=CHATML.replace("<|im_end|>", "<done>")
+    )
+    converted(roomy, out)
+    assert 504 in end_of_generation(out)
+
+
+@pytest.mark.parametrize("processor", [True, False])
+@pytest.mark.parametrize("flag", [True, False, None])
+def test_bos_is_added_just_when_transformers_adds_it(sample, out, processor, flag):
+    save_byte_level(sample, bos=processor)
+    change_json(sample / "tokenizer_config.json", add_bos_token=flag)
+    converted(sample, out)
+    tokenizer = oracles.library("transformers").AutoTokenizer.from_pretrained(sample)
+    assert oracles.llama_ids(out, "Hello", bos=True) == tokenizer("Hello").input_ids
+
+
+def test_chat_templates_from_each_place(sample, out):
+    key = "tokenizer.chat_template"
+    assert converted(sample, out)[0][key] == CHATML
+    change_json(
+        sample / "tokenizer_config.json",
+        chat_template=[
+            {"name": "default", "template": "A\n"},
+            {"name": "tool use", "template": "B"},
+        ],
+    )
+    keys, _ = converted(sample, out)
+    assert (keys[key], keys[f"{key}.tool_use"], keys[f"{key}s"]) == ("A\n", "B", ["tool_use"])
+    change_json(sample / "chat_template.json", chat_template="C")
+    assert converted(sample, out)[0][key] == "C"
+    (sample / "chat_template.jinja").write_bytes("\ufeffD é\r\n".encode())
+    (sample / "additional_chat_templates").mkdir()
+    (sample / "additional_chat_templates" / "rag.jinja").write_text("E")
+    keys, _ = converted(sample, out)
+    assert (keys[key], keys[f"{key}.rag"]) == ("D é\n", "E")
+
+
+def test_a_missing_chat_template_is_said(sample, out):
+    change_json(sample / "tokenizer_config.json", chat_template=None)
+    keys, notes = converted(sample, out)
+    assert "tokenizer.chat_template" not in keys
+    assert "no chat template" in notes
+
+
+def test_what_llama_cpp_lacks_is_said_once_is_no_fault_and_survives_export(roomy, out):
+    add_tokens(roomy, AddedToken("<mask>", lstrip=True, special=True))
+    change_json(roomy / "tokenizer.json", normalizer={"type": "NFC"})
+    _, notes = converted(roomy, out)
+    assert notes.count("tokenize some texts differently") == 1
+    assert "NFC" in notes and "lstrip on <mask>" in notes
+    report = ggtools.verify(roomy, out)
+    assert report.ok and "lacks a feature" in report.limits[0]
+    ggtools.export(out, out.parent / "back")
+    assert source_ids(out.parent / "back", "cafe\u0301  <mask>") == source_ids(
+        roomy, "cafe\u0301  <mask>"
+    )
+
+
+def test_metaspace_is_converted_with_a_note(sample, out):
+    save_sentencepiece(sample, with_json=True)
+    change_json(
+        sample / "tokenizer.json",
+        normalizer=None,
+        pre_tokenizer={
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": "first",
+            "split": False,
+        },
+    )
+    assert "leading spaces" in converted(sample, out)[1]
+    assert_ids(out, HARD, source_ids(sample, HARD))
+
+
+def test_a_folder_named_phi3_does_not_change_the_tokenizer(sample, out):
+    folder = sample.rename(sample.with_name("distilled-from-Phi3"))
+    converted(folder, out)
+    assert_ids(out, "<|im_end|> a", source_ids(folder, "<|im_end|> a"))
+
+
+def test_phi3s_stripping_is_switched_on_whatever_the_folder_is_called(sample, out):
+    save_sentencepiece(sample, size=510, with_json=True)
+    add_tokens(
+        sample,
+        AddedToken("<|endoftext|>", special=True),
+        AddedToken("<|end|>", special=True, rstrip=True),
+    )
+    change_json(sample / "tokenizer.json", lambda t: t["added_tokens"][2].update(rstrip=True))
+    assert "differently" not in converted(sample, out)[1]
+    assert_ids(out, "a<|end|>\n  b", source_ids(sample, "a<|end|>\n  b"))
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "phi-3", "gemma-4"]
+)
+def test_our_reading_of_real_vocabularies_is_llama_cpps(name):
+    path = oracles.llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = RuntimeTokenizer(Header(ggtools.open(path)))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    answers = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, ids in zip(texts, answers, strict=False):
+        assert tokenizer.encode(text) == list(map(int, ids.split())), text

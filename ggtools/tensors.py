@@ -6,6 +6,7 @@ is held in memory and any part can be computed by any worker.
 """
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -14,13 +15,13 @@ import numpy as np
 
 from ggtools.dtypes import F32, DType
 from ggtools.files import File
-from ggtools.quant.codec import Floats, Rows, decode
+from ggtools.quant.codec import Floats, Rows, decode, transpose
+from ggtools.quant.layouts import LANES
 
 Shape: TypeAlias = tuple[int, ...]
 
 CHUNK_WEIGHTS = 1 << 19
 """Weights in one piece of work: about a core's cache, yet enough to hide Python's overhead."""
-_TILE_ROWS = 16
 
 
 class Tensor(ABC):
@@ -51,7 +52,7 @@ class Tensor(ABC):
 
     def chunks(self, weights: int = CHUNK_WEIGHTS) -> Iterator[tuple[int, int]]:
         """Row ranges of about `weights` weights that cover the tensor."""
-        unit = math.lcm(self.grain, _TILE_ROWS) if self.grain < 512 else self.grain
+        unit = math.lcm(self.grain, LANES) if self.grain < 512 else self.grain
         step = max(weights // max(self.columns, 1) // unit, 1) * unit
         for start in range(0, self.rows if self.count else 0, step):
             yield start, min(start + step, self.rows)
@@ -149,7 +150,8 @@ class _RowSelection(Tensor):
         turn, place = np.divmod(np.arange(start, stop), len(self.order))
         wanted = turn * self.period + self.order[place]
         first = int(wanted.min())
-        return self.base.read(first, int(wanted.max()) + 1)[wanted - first]
+        rows: Rows = self.base.read(first, int(wanted.max()) + 1)[wanted - first]
+        return rows
 
 
 def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2) -> Tensor:
@@ -185,27 +187,52 @@ class Rearranged(Tensor):
 
 
 class _Transposed(Tensor):
-    """The last two axes swapped. A row takes a whole matrix to make, so read whole matrices."""
+    """The last two axes swapped. A row takes a whole matrix to make, so the latest are kept."""
 
     def __init__(self, base: Tensor) -> None:
         *outer, height, width = base.shape
         dtype = F32 if base.dtype.quantized else base.dtype
         super().__init__((*outer, width, height), dtype, base.origin)
-        self.base, self.grain = base, width
+        self.base = base
 
     def read(self, start: int, stop: int) -> Rows:
-        height, width = self.columns, self.grain
-        out = np.empty((stop - start, height), f"u{self.dtype.size}")
-        band = max(CHUNK_WEIGHTS // 4 // width // _TILE_ROWS, 1) * _TILE_ROWS
-        for matrix in range(start // width, -(-stop // width)):
-            left, right = max(start - matrix * width, 0), min(stop - matrix * width, width)
-            target = out[matrix * width + left - start :][: right - left]
-            for top in range(0, height, band):  # In bands that stay in the cache.
-                rows = matrix * height + top, matrix * height + min(top + band, height)
-                same = self.dtype == self.base.dtype
-                source = self.base.read(*rows) if same else self.base.values(*rows)
-                target[:, top : top + band] = source.view(out.dtype)[:, left:right].T
-        return out.view(np.uint8)
+        height, pieces = self.shape[-2], []
+        for index in range(start // height, -(-stop // height)):
+            wanted = slice(max(start - index * height, 0), stop - index * height)
+            pieces.append(transpose(_RECENT.matrix(self.base, index)[:, wanted]))
+        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces)).view(np.uint8)
+
+
+class _RecentMatrices:
+    """Consecutive tasks mostly read the same few matrices."""
+
+    MOST_BYTES = 16 << 20
+
+    def __init__(self) -> None:
+        self.kept: dict[tuple[Tensor, int], np.ndarray] = {}
+        self.lock = threading.Lock()
+
+    def matrix(self, tensor: Tensor, index: int) -> np.ndarray:
+        with self.lock:
+            found = self.kept.pop((tensor, index), None)
+            if found is None:
+                # The two newest stay whatever their size: a weight may have three such parts.
+                while (
+                    len(self.kept) > 2
+                    and sum(m.nbytes for m in self.kept.values()) > self.MOST_BYTES
+                ):
+                    del self.kept[next(iter(self.kept))]
+                rows = index * tensor.shape[-2], (index + 1) * tensor.shape[-2]
+                found = (
+                    tensor.values(*rows)
+                    if tensor.dtype.quantized
+                    else tensor.read(*rows).view(f"u{tensor.dtype.size}")
+                )
+            self.kept[tensor, index] = found
+            return found
+
+
+_RECENT = _RecentMatrices()
 
 
 def transposed(base: Tensor) -> Tensor:

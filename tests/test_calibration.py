@@ -38,55 +38,113 @@ def fewer_tokens(monkeypatch):
 @pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
 def test_feedback_lowers_the_error_on_unseen_inputs(dtype):
     random, width = np.random.default_rng(0), 512 + 64 * (dtype.block == 32)
-    inputs = (random.normal(size=(6000, 24)) @ random.normal(size=(24, width)) + 2 * random.normal(size=(6000, width))).astype("f4")
+    inputs = (
+        random.normal(size=(6000, 24)) @ random.normal(size=(24, width))
+        + 2 * random.normal(size=(6000, width))
+    ).astype("f4")
     weights = random.normal(size=(40, width)).astype("f4")
     plain = encode(weights.view(np.uint8), F32, dtype, Guidance(np.square(inputs).mean(axis=0)))
-    losses = [np.square(inputs[5000:] @ (theirs(data, dtype) - weights).T).sum() for data in (plain, Feedback(inputs[:5000], 2).encode(weights, dtype))]
+    losses = [
+        np.square(inputs[5000:] @ (theirs(data, dtype) - weights).T).sum()
+        for data in (plain, Feedback(inputs[:5000], 2).encode(weights, dtype))
+    ]
     assert losses[1] < 0.45 * losses[0]
 
 
-@pytest.mark.parametrize("case", ["llama-biases-head-dim", "qwen3", "gemma3", "gpt2", "olmo2", "granite", "phi3-longrope-partial"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama-biases-head-dim",
+        "qwen3",
+        "gemma3",
+        "gpt2",
+        "olmo2",
+        "granite",
+        "phi3-longrope-partial",
+    ],
+)
 def test_gradients_match_finite_differences(tiny, case):
-    layer, random, ids = open_runnable(tiny(case)).model.layers[0], np.random.default_rng(0), np.zeros((2, 12), int)
+    layer, random, ids = (
+        open_runnable(tiny(case)).model.layers[0],
+        np.random.default_rng(0),
+        np.zeros((2, 12), int),
+    )
     x, g = random.normal(size=(2, 2, 12, 256)).astype("f4")
     with computing():
         gradient = back(layer, x, g, Tracing(ids, 1))
         for step in 3e-3 * random.normal(size=(3, *x.shape)).astype("f4"):
             change = np.vdot(g, layer(x + step, Run(ids, 1)) - layer(x - step, Run(ids, 1))) / 2
-            assert np.vdot(gradient, step) == pytest.approx(change, abs=3e-5 * np.linalg.norm(gradient))
+            assert np.vdot(gradient, step) == pytest.approx(
+                change, abs=3e-5 * np.linalg.norm(gradient)
+            )
 
 
 def test_allocation_is_the_best_of_all_choices():
     random, types = np.random.default_rng(0), [DTYPES[name] for name in ("Q2_K", "Q4_K", "Q6_K")]
-    tensors = {str(i): {t: (32 * t.size * n, c / 4**t.bits) for t in types} for i, (n, c) in enumerate(zip(random.integers(1, 4, 6), random.random(6), strict=True))}
-    totals = [np.sum(choice, axis=0) for choice in itertools.product(*(each.values() for each in tensors.values()))]
+    tensors = {
+        str(i): {t: (32 * t.size * n, c / 4**t.bits) for t in types}
+        for i, (n, c) in enumerate(zip(random.integers(1, 4, 6), random.random(6), strict=True))
+    }
+    totals = [
+        np.sum(choice, axis=0)
+        for choice in itertools.product(*(each.values() for each in tensors.values()))
+    ]
     for budget in np.quantile([size for size, _ in totals], [0, 0.3, 0.7]).astype(int).tolist():
-        size, cost = np.sum([tensors[name][dtype] for name, dtype in allocate(tensors, budget, 0).items()], axis=0)
+        size, cost = np.sum(
+            [tensors[name][dtype] for name, dtype in allocate(tensors, budget, 0).items()], axis=0
+        )
         assert size <= budget
         assert cost == pytest.approx(min(c for s, c in totals if s <= budget))
 
 
 def test_importance_equals_llama_imatrixs_and_llama_quantize_takes_it(out):
     ggtools.convert(MINI, out, "f32")
-    text, ours, expected = (out.with_name(name) for name in ("text.txt", "ours.gguf", "theirs.gguf"))
+    text, ours, expected = (
+        out.with_name(name) for name in ("text.txt", "ours.gguf", "theirs.gguf")
+    )
     text.write_text(TEXT * 4, "utf-8")
     length = len(oracles.llama_ids(out, TEXT * 4))
     assert cli("calibrate", MINI, ours, "--text", text).status == 0
-    text.write_text(TEXT * 12, "utf-8")  # llama-imatrix wants two chunks' worth, and is given one to run.
-    oracles.run("llama-imatrix", "-m", out, "-f", text, "-c", length, "-b", length, "--chunks", 1, "--no-ppl", "-o", expected)
+    text.write_text(
+        TEXT * 12, "utf-8"
+    )  # llama-imatrix wants two chunks' worth, and is given one to run.
+    oracles.run(
+        "llama-imatrix",
+        "-m",
+        out,
+        "-f",
+        text,
+        "-c",
+        length,
+        "-b",
+        length,
+        "--chunks",
+        1,
+        "--no-ppl",
+        "-o",
+        expected,
+    )
     found = imatrix.read(LocalFile.at(ours))
     for name, entry in imatrix.read(LocalFile.at(expected)).items():
         np.testing.assert_allclose(found[name].means(), entry.means(), rtol=0.02)
-    oracles.run("llama-quantize", "--imatrix", ours, out, quantized := out.with_name("q.gguf"), "iq2_xs", 2)
+    oracles.run(
+        "llama-quantize", "--imatrix", ours, out, quantized := out.with_name("q.gguf"), "iq2_xs", 2
+    )
     assert ggtools.verify(MINI, quantized).ok
 
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_every_family_calibrates_within_its_mixs_bytes(tiny, out, case):
-    plain, quick, best = (ggtools.convert(tiny(case), out.with_name(f"{m}.gguf"), "q4_k", calibrate=m).files[0] for m in ("none", "quick", "best"))
+    plain, quick, best = (
+        ggtools.convert(tiny(case), out.with_name(f"{m}.gguf"), "q4_k", calibrate=m).files[0]
+        for m in ("none", "quick", "best")
+    )
     assert quick.tensors == plain.tensors
     assert best.size <= plain.size
-    reports = {report.file: report for report in ggtools.rank(tiny(case), [plain.path, quick.path, best.path], text=UNSEEN)}
+    reports = {
+        report.file: report
+        for report in ggtools.rank(tiny(case), [plain.path, quick.path, best.path], text=UNSEEN)
+    }
     assert all(report.ok for report in reports.values())
     assert reports[str(best.path)].kl < reports[str(plain.path)].kl
     ids, logits = oracles.llama_logits(best.path, TEXT)
@@ -97,7 +155,12 @@ def test_experts_that_the_text_never_reaches_are_still_written(tiny, out, monkey
     monkeypatch.setattr("ggtools.ops.calibrate.FEEDBACK_TOKENS", 2)
     monkeypatch.setattr("ggtools.ops.calibrate.QUICK_TOKENS", 2)
     for method in ("quick", "best"):
-        assert ggtools.convert(tiny("mixtral"), out, calibrate=method, verify=True, force=True).files[0].quant == "q4_k_m"
+        assert (
+            ggtools.convert(tiny("mixtral"), out, calibrate=method, verify=True, force=True)
+            .files[0]
+            .quant
+            == "q4_k_m"
+        )
 
 
 @pytest.mark.parametrize("size", [500_000, 777_777, 1_300_000, 2_000_000])
@@ -112,12 +175,17 @@ def test_budgets_beyond_either_end(out):
     smallest = int(result.err.split("has ")[1].split()[0].replace(",", ""))
     assert ggtools.convert(MINI, out, size=smallest).files[0].size == smallest
     lossless = ggtools.convert(MINI, out.with_name("lossless.gguf")).files[0].path
-    assert ggtools.convert(MINI, out, size="1GB", force=True).files[0].path.read_bytes() == lossless.read_bytes()
+    assert (
+        ggtools.convert(MINI, out, size="1GB", force=True).files[0].path.read_bytes()
+        == lossless.read_bytes()
+    )
 
 
 def test_best_gives_the_same_bytes_twice_and_again_from_its_recipe(out):
     recipe, again = out.with_name("recipe.json"), out.with_name("again.gguf")
-    assert "of memory" in cli("convert", MINI, out, "--calibrate", "best", "--save-recipe", recipe).err
+    assert (
+        "of memory" in cli("convert", MINI, out, "--calibrate", "best", "--save-recipe", recipe).err
+    )
     ggtools.convert(MINI, again, calibrate="best", threads=1)
     assert again.read_bytes() == out.read_bytes()
     ggtools.convert(MINI, again, "q4_k", calibrate="best", recipe=recipe, force=True)
@@ -132,7 +200,10 @@ def test_a_version_1_recipe_opens_and_others_are_refused(out):
     recipe.write_text(json.dumps(good), "utf-8-sig")
     ggtools.convert(MINI, out, "q8_0", recipe=recipe)
     assert oracles.tensor_types(out)["blk.0.ffn_up.weight"] == "Q2_K"
-    for change, words in (({"version": 2}, "version 2"), ({"types": {"blk.9.x": "q2_k"}}, "another model")):
+    for change, words in (
+        ({"version": 2}, "version 2"),
+        ({"types": {"blk.9.x": "q2_k"}}, "another model"),
+    ):
         recipe.write_text(json.dumps(good | change))
         assert_refused(cli("convert", MINI, out, "--force", "--recipe", recipe), words)
 
@@ -140,11 +211,18 @@ def test_a_version_1_recipe_opens_and_others_are_refused(out):
 @pytest.mark.parametrize("method", ["quick", "best"])
 def test_a_nan_weight_is_named(sample, out, method):
     set_value(sample, np.nan)
-    assert_refused(cli("convert", sample, out, "--calibrate", method), "blk.1.ffn_up.weight holds NaN")
+    assert_refused(
+        cli("convert", sample, out, "--calibrate", method), "blk.1.ffn_up.weight holds NaN"
+    )
 
 
 def test_calibration_helps_a_real_model(out):
     folder = oracles.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    files = [ggtools.convert(folder, out.with_name(f"{m}.gguf"), "q4_0", calibrate=m).files[0].path for m in ("none", "quick", "best")]
+    files = [
+        ggtools.convert(folder, out.with_name(f"{m}.gguf"), "q4_0", calibrate=m).files[0].path
+        for m in ("none", "quick", "best")
+    ]
     ranked = ggtools.rank(folder, files, text=UNSEEN)
-    assert [(report.file, report.ok) for report in ranked] == [(str(file), True) for file in reversed(files)]
+    assert [(report.file, report.ok) for report in ranked] == [
+        (str(file), True) for file in reversed(files)
+    ]

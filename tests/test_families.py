@@ -16,7 +16,10 @@ from tests.support.families import CASES, USES_GELU, WRAPPED, save_model
 from tests.support.files import Broken, change_json
 from tests.support.tokenizers_ import source_ids
 
-TEXT = "The river rises in 1066, and they'll say: def f(x): return x * 2. It is not the end of it, 你好!"
+TEXT = (
+    "The river rises in 1066, and they'll say: def f(x): return x * 2. "
+    "It is not the end of it, 你好!"
+)
 every_case = pytest.mark.parametrize("case", [*CASES, *WRAPPED])
 
 

@@ -14,7 +14,12 @@ import ggtools
 from tests.support import oracles
 from tests.support.families import rope, save_model
 from tests.support.files import (
-    assert_refused, change_json, change_weights, cli, gguf_values, read_gguf,
+    assert_refused,
+    change_json,
+    change_weights,
+    cli,
+    gguf_values,
+    read_gguf,
 )  # fmt: skip
 from tests.test_families import TEXT, assert_close
 
@@ -33,7 +38,7 @@ def refused(sample, out):
 
 @pytest.fixture
 def unchanged(sample, out):
-    """Checks that the folder still gives the file that it gave when clean, and returns the notes."""
+    """Checks that the folder still gives the file that it gave when clean; returns the notes."""
     ggtools.convert(sample, out, "q8_0")
     expected = out.read_bytes()
     out.unlink()

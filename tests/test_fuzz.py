@@ -35,10 +35,26 @@ ODD_VALUES = [
     {"a": 1},
 ]
 EXTRA_KEYS = {
-    "config.json": ["head_dim", "rope_scaling", "rope_parameters", "quantization_config", "text_config", "sliding_window", "layer_types", "hidden_act", "partial_rotary_factor", "per_layer_config"],
-    "tokenizer_config.json": ["added_tokens_decoder", "additional_special_tokens", "add_bos_token", "unk_token"],
+    "config.json": [
+        "head_dim",
+        "rope_scaling",
+        "rope_parameters",
+        "quantization_config",
+        "text_config",
+        "sliding_window",
+        "layer_types",
+        "hidden_act",
+        "partial_rotary_factor",
+        "per_layer_config",
+    ],
+    "tokenizer_config.json": [
+        "added_tokens_decoder",
+        "additional_special_tokens",
+        "add_bos_token",
+        "unk_token",
+    ],
     "tokenizer.json": [],
-}  # fmt: skip
+}
 
 
 def places(value, path=()):

@@ -14,20 +14,39 @@ ADAPTERS = {
     "plain": ("llama", _LINEAR),
     "rsLoRA": ("llama", _LINEAR | {"use_rslora": True}),
     "DoRA": ("llama", _LINEAR | {"use_dora": True}),
-    "patterns": ("llama", _LINEAR | {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 3, "^model.layers.0.mlp.down_proj": 20}}),
-    "modules_to_save": ("llama", _LINEAR | {"modules_to_save": ["lm_head", "post_attention_layernorm"]}),
+    "patterns": (
+        "llama",
+        _LINEAR
+        | {
+            "rank_pattern": {"k_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.q_proj": 3, "^model.layers.0.mlp.down_proj": 20},
+        },
+    ),
+    "modules_to_save": (
+        "llama",
+        _LINEAR | {"modules_to_save": ["lm_head", "post_attention_layernorm"]},
+    ),
     "embeddings": ("llama", _ENDS),
     "DoRA embeddings": ("llama", _ENDS | {"use_dora": True}),
     "biases": ("llama-biases-head-dim", _LINEAR | {"bias": "lora_only", "lora_bias": True}),
     "added tokens": ("llama", _LINEAR | {"modules_to_save": ["embed_tokens", "lm_head"]}),
-    "added tokens, trained alone": ("llama-tied-mqa", _LINEAR | {"trainable_token_indices": [512, 513, 70]}),
+    "added tokens, trained alone": (
+        "llama-tied-mqa",
+        _LINEAR | {"trainable_token_indices": [512, 513, 70]},
+    ),
     "added tokens, adapted": ("llama", _ENDS),
     "tied, embedding adapted": ("llama-tied-mqa", {"target_modules": ["embed_tokens"]}),
     "tied, both ends adapted": ("llama-tied-mqa", _ENDS),
     "tied, head saved": ("llama-tied-mqa", _LINEAR | {"modules_to_save": ["lm_head"]}),
     "tied, embedding saved": ("llama-tied-mqa", _LINEAR | {"modules_to_save": ["embed_tokens"]}),
-    "tied, kept tied": ("llama-tied-mqa", _LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-    "Conv1D": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}),
+    "tied, kept tied": (
+        "llama-tied-mqa",
+        _LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "Conv1D": (
+        "gpt2",
+        {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True},
+    ),
     "experts": ("qwen3-moe", {"target_modules": ["q_proj", "o_proj"]}),
     "wrapped": ("gemma3-wrapped", _LINEAR),
 }
@@ -50,7 +69,9 @@ def train(base, folder, settings, new_tokens=()):
         tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
         tokenizer.add_tokens(list(new_tokens))
         tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_bytes((base / "tokenizer_config.json").read_bytes())
+        (folder / "tokenizer_config.json").write_bytes(
+            (base / "tokenizer_config.json").read_bytes()
+        )
     return model.merge_and_unload()
 
 
@@ -63,15 +84,27 @@ def test_a_merged_adapter_gives_pefts_logits_in_llama_cpp(tiny, tmp_path, out, k
     assert cli("convert", tiny(case), out, "--lora", adapter).status == 0
     ids, logits = oracles.llama_logits(out, TEXT + "<b>")
     assert (513 in ids) == bool(new_tokens)
-    assert_close(logits, oracles.transformers_logits(merged, ids), 2e-2 if case.startswith("g") else 1e-3)
+    assert_close(
+        logits, oracles.transformers_logits(merged, ids), 2e-2 if case.startswith("g") else 1e-3
+    )
     assert cli("verify", tiny(case), out, "--lora", adapter).status == 0
     assert not ggtools.verify(tiny(case), out).ok
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, out):
     train(tiny("llama"), adapter := tmp_path / "adapter", _LINEAR)
-    assert_refused(cli("convert", tiny("llama-tied-mqa"), out, "--lora", adapter), "k_proj", "base model")
+    assert_refused(
+        cli("convert", tiny("llama-tied-mqa"), out, "--lora", adapter), "k_proj", "base model"
+    )
     assert_refused(cli("convert", tiny("gpt2"), out, "--lora", adapter), "matches no weight")
-    for key, value in (("use_dora", True), ("init_lora_weights", "pissa"), ("layer_replication", [[0, 1]]), ("peft_type", "IA3")):
+    for key, value in (
+        ("use_dora", True),
+        ("init_lora_weights", "pissa"),
+        ("layer_replication", [[0, 1]]),
+        ("peft_type", "IA3"),
+    ):
         change_json(adapter / "adapter_config.json", **{key: value})
-        assert_refused(cli("convert", tiny("llama"), out, "--lora", adapter), "incomplete" if key == "use_dora" else key)
+        assert_refused(
+            cli("convert", tiny("llama"), out, "--lora", adapter),
+            "incomplete" if key == "use_dora" else key,
+        )

@@ -17,7 +17,8 @@ from tests.support.tokenizers_ import save_byte_level
 
 TEMPLATES = {
     "headers": (
-        "{{ bos_token }}{% for m in messages %}<|im_start|>[{{ m.role }}]\n\n{{ m.content }}{{ eos_token }}"
+        "{{ bos_token }}{% for m in messages %}<|im_start|>[{{ m.role }}]\n\n{{ m.content "
+        "}}{{ eos_token }}"
         "{% endfor %}{% if add_generation_prompt %}<|im_start|>[assistant]\n\n{% endif %}"
     ),
     "system-inside-first-turn": (
@@ -27,11 +28,17 @@ TEMPLATES = {
         "{% else %} {{ m.content }} {{ eos_token }}{% endif %}{% endfor %}"
     ),
     "syntax-as-text": (
-        r"""{% for m in messages %}{{ '\"\"\"\nPARAMETER seed 1\n{{ .Prompt }}\\ é\t' + m.role }}:"""
+        r"{% for m in messages %}"
+        r"""{{ '\"\"\"\nPARAMETER seed 1\n{{ .Prompt }}\\ é\t' + m.role }}:"""
         r"""{{ m.content }}{{ '\"' }}{% endfor %}{{ '{' }}"""
     ),
 }
-CONVERSATIONS = [turns("Hi"), turns("Hi", system="Be brief."), turns("One", "Two\nlines", "Three"), turns("a", "b", "c", system="S")]
+CONVERSATIONS = [
+    turns("Hi"),
+    turns("Hi", system="Be brief."),
+    turns("One", "Two\nlines", "Three"),
+    turns("a", "b", "c", system="S"),
+]
 
 
 class Ollama:
@@ -39,30 +46,54 @@ class Ollama:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.host = f"127.0.0.1:{probe.getsockname()[1]}"
-        settings = {"OLLAMA_HOST": self.host, "OLLAMA_MODELS": str(folder), "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
+        settings = {
+            "OLLAMA_HOST": self.host,
+            "OLLAMA_MODELS": str(folder),
+            "OLLAMA_NO_CLOUD": "1",
+            "HOME": str(folder),
+        }
         self.environment, self.program = os.environ | settings, oracles.program("ollama")
 
     def call(self, path, body=None):
-        request = urllib.request.Request(f"http://{self.host}/api/{path}", body and json.dumps(body).encode())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
+        request = urllib.request.Request(
+            f"http://{self.host}/api/{path}", body and json.dumps(body).encode()
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=300
+        ) as reply:
             return json.load(reply)
 
     def create(self, name, model):
         assert cli("modelfile", model, path := model.with_name("Modelfile")).status == 0
-        subprocess.run([self.program, "create", name, "-f", path], env=self.environment, check=True, capture_output=True)
+        subprocess.run(
+            [self.program, "create", name, "-f", path],
+            env=self.environment,
+            check=True,
+            capture_output=True,
+        )
 
     def chat(self, name, messages, **more):
         options = {"temperature": 0, "num_predict": 40, "num_ctx": 512}
-        return self.call("chat", {"model": name, "messages": messages, "stream": False, "options": options, **more})
+        return self.call(
+            "chat",
+            {"model": name, "messages": messages, "stream": False, "options": options, **more},
+        )
 
     def prompt(self, name, messages):
-        return self.chat(name, messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        return self.chat(name, messages, _debug_render_only=True)["_debug_info"][
+            "rendered_template"
+        ]
 
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     server = Ollama(tmp_path_factory.mktemp("ollama"))
-    process = subprocess.Popen([server.program, "serve"], env=server.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [server.program, "serve"],
+        env=server.environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
     try:
         for _ in range(300):
             try:
@@ -102,11 +133,16 @@ def test_ollama_builds_the_templates_own_prompt(ollama, sample, out, name):
     for messages in CONVERSATIONS:
         expected = jinja_prompt(sample, messages).removeprefix("<|endoftext|>")  # Ollama adds BOS.
         assert ollama.prompt(name, messages) == expected
-    assert ollama.chat(name, messages)["prompt_eval_count"] == len(oracles.llama_ids(out, expected, bos=True))
+    first_token = {"num_predict": 1, "num_ctx": 512}
+    assert ollama.chat(name, messages, options=first_token)["prompt_eval_count"] == len(
+        oracles.llama_ids(out, expected, bos=True)
+    )
     assert "seed" not in ollama.call("show", {"model": name})["parameters"]
 
 
 def test_a_template_that_cannot_be_reproduced_is_refused(sample, out):
-    (sample / "chat_template.jinja").write_text("{% for m in messages %}[{{ loop.index }}] {{ m.content }}{% endfor %}")
+    (sample / "chat_template.jinja").write_text(
+        "{% for m in messages %}[{{ loop.index }}] {{ m.content }}{% endfor %}"
+    )
     ggtools.convert(sample, out)
     assert_refused(cli("modelfile", out), "cannot be reproduced")

@@ -96,7 +96,7 @@ def test_awkward_blocks_stay_finite_and_close(dtype, values, importance):
     restored = round_trip(values, dtype, None if importance is None else Guidance(weights))
     assert np.isfinite(restored).all()
     weighted = np.sqrt(np.square(restored - values, dtype=float) @ weights / weights.sum())
-    # Within one and a half typical errors of the row's peak; float16 scales cannot follow tiny weights.
+    # Relative to the row's peak, with a floor: float16 scales cannot follow tiny weights.
     assert (weighted <= 1.5 * TYPICAL[dtype.name] * abs(values).max(axis=1) + 1e-5).all()
     assert not restored[~values.any(axis=1)].any()
 

@@ -34,7 +34,9 @@ main()
 
 def paused(*arguments):
     command = [sys.executable, "-c", PAUSING, *map(str, arguments), "--threads", "1"]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
     assert process.stdout.readline() == "writing\n"
     return process
 
@@ -77,7 +79,11 @@ def test_an_interrupt_cleans_up(out, stop):
 def test_kills_leave_the_old_file_and_no_pile(out, command):
     ggtools.convert(MINI, out, "q8_0")
     before = out.read_bytes()
-    arguments = ["convert", MINI, out, "--force"] if command == "convert" else ["edit", out, "--in-place", "--set", "a=1"]
+    arguments = (
+        ["convert", MINI, out, "--force"]
+        if command == "convert"
+        else ["edit", out, "--in-place", "--set", "a=1"]
+    )
     for _ in range(2):
         process = paused(*arguments)
         process.kill()
@@ -106,7 +112,11 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(out):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [(os.unlink, "cannot read"), (lambda path: os.truncate(path, 5000), "changed"), (lambda path: path.write_bytes(path.read_bytes()[::-1]), "changed")],
+    [
+        (os.unlink, "cannot read"),
+        (lambda path: os.truncate(path, 5000), "changed"),
+        (lambda path: path.write_bytes(path.read_bytes()[::-1]), "changed"),
+    ],
 )
 def test_a_source_that_changes_midway_is_noticed(sample, out, change, words):
     process = paused("convert", sample, out)
@@ -116,7 +126,9 @@ def test_a_source_that_changes_midway_is_noticed(sample, out, change, words):
 
 
 def test_free_space_is_checked_first(out, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(1000))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(1000)
+    )
     assert_refused(cli("convert", MINI, out), "1,000 bytes free")
     assert names(out.parent) == []
 
@@ -133,7 +145,9 @@ def test_a_write_that_fails_midway_is_reported(out):
     assert (process.returncode, names(out.parent)) == (2, [])
 
 
-@pytest.mark.skipif(not os.path.isdir("/sys/kernel"), reason="needs a folder that even root cannot write")
+@pytest.mark.skipif(
+    not os.path.isdir("/sys/kernel"), reason="needs a folder that even root cannot write"
+)
 def test_a_read_only_folder_is_refused():
     assert_refused(cli("convert", MINI, "/sys/kernel/model.gguf"), "cannot write")
 
@@ -142,16 +156,35 @@ def test_a_read_only_folder_is_refused():
 def test_a_closed_pipe_is_quiet():
     read, write = os.pipe()
     os.close(read)
-    done = subprocess.run([sys.executable, "-m", "ggtools", "dump", MINI], stdout=write, stderr=subprocess.PIPE, check=False)
+    done = subprocess.run(
+        [sys.executable, "-m", "ggtools", "dump", MINI],
+        stdout=write,
+        stderr=subprocess.PIPE,
+        check=False,
+    )
     os.close(write)
     assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_headers_alone_need_no_compiler_and_nothing_needs_an_oracle(out):
     def loaded(*arguments):
-        script = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); from ggtools.cli import main; main()"
-        done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
+        script = (
+            "import sys, atexit; atexit.register(lambda: print(*sys.modules)); from "
+            "ggtools.cli import main; main()"
+        )
+        done = subprocess.run(
+            [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+        )
         return set(done.stdout.splitlines()[-1].split())
 
-    assert not loaded("convert", MINI, out, "--quant", "q4_k", "--verify") & {"torch", "transformers", "huggingface_hub"}
-    assert not (loaded("dump", out) | loaded("size", MINI)) & {"numba", "llvmlite", "gguf", "tokenizers"}
+    assert not loaded("convert", MINI, out, "--quant", "q4_k", "--verify") & {
+        "torch",
+        "transformers",
+        "huggingface_hub",
+    }
+    assert not (loaded("dump", out) | loaded("size", MINI)) & {
+        "numba",
+        "llvmlite",
+        "gguf",
+        "tokenizers",
+    }

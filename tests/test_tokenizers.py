@@ -13,7 +13,12 @@ from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli, gguf_values
 from tests.support.tokenizers_ import (
-    CHATML, LLAMA3, SPLITS, save_byte_level, save_sentencepiece, source_ids,
+    CHATML,
+    LLAMA3,
+    SPLITS,
+    save_byte_level,
+    save_sentencepiece,
+    source_ids,
 )  # fmt: skip
 
 HARD = "\n".join(HARD_TEXTS)

@@ -11,7 +11,12 @@ import ggtools
 from ggtools.units import parse_size
 from tests.support import oracles
 from tests.support.files import (
-    Broken, assert_refused, change_weights, cli, gguf_values, read_gguf,
+    Broken,
+    assert_refused,
+    change_weights,
+    cli,
+    gguf_values,
+    read_gguf,
 )  # fmt: skip
 from tests.support.places import SAMPLES
 from tests.test_families import TEXT
@@ -26,7 +31,9 @@ def model(out):
 
 def test_dump_describes_a_gguf_as_the_gguf_package_does(model):
     result, reader = cli("dump", model, "--json").json, gguf.GGUFReader(model)
-    assert [(t["name"], t["dimensions"], t["type"]) for t in result["tensors"]] == [(t.name, t.shape.tolist(), t.tensor_type.name) for t in reader.tensors]
+    assert [(t["name"], t["dimensions"], t["type"]) for t in result["tensors"]] == [
+        (t.name, t.shape.tolist(), t.tensor_type.name) for t in reader.tensors
+    ]
     assert list(result["metadata"]) == list(gguf_values(model))
     assert (result["architecture"], result["context"], result["warnings"]) == ("llama", 512, [])
     assert result["parameters"] == sum(t.n_elements for t in reader.tensors)
@@ -35,21 +42,36 @@ def test_dump_describes_a_gguf_as_the_gguf_package_does(model):
 
 def test_dump_describes_a_folder_and_a_safetensors_file():
     folder, file = (cli("dump", each, "--json").json for each in (MINI, MINI / "model.safetensors"))
-    assert (folder["architecture"], folder["context"], folder["bits_per_weight"]) == ("llama", 512, 16)
+    assert (folder["architecture"], folder["context"], folder["bits_per_weight"]) == (
+        "llama",
+        512,
+        16,
+    )
     assert folder["tensors"] == file["tensors"]
     assert cli("dump", MINI, "--key", "rope_theta").out == "500000.0\n"
 
 
 def test_dump_prints_a_whole_key_and_statistics(model, tmp_path):
-    assert cli("dump", model, "--key", "tokenizer.chat_template").out == gguf_values(model)["tokenizer.chat_template"] + "\n"
+    assert (
+        cli("dump", model, "--key", "tokenizer.chat_template").out
+        == gguf_values(model)["tokenizer.chat_template"] + "\n"
+    )
     assert_refused(cli("dump", model, "--key", "absent"), "absent")
     assert_refused(cli("dump", model, "--tensor", "absent"), "absent")
     np.save(tmp_path / "x.npy", 1)
     assert_refused(cli("dump", tmp_path / "x.npy"), "neither")
     file = Broken(model)
     file.alter("output_norm.weight", lambda row: np.float32([np.nan, np.inf, -3, 4, *[0] * 252]))
-    (tensor,) = cli("dump", file.save(model), "--stats", "--tensor", "output_norm", "--json").json["tensors"]
-    assert tensor["stats"] == {"minimum": -3, "maximum": 4, "rms": pytest.approx(5 / 254**0.5), "zeros": 252, "non_finite": 2}
+    (tensor,) = cli("dump", file.save(model), "--stats", "--tensor", "output_norm", "--json").json[
+        "tensors"
+    ]
+    assert tensor["stats"] == {
+        "minimum": -3,
+        "maximum": 4,
+        "rms": pytest.approx(5 / 254**0.5),
+        "zeros": 252,
+        "non_finite": 2,
+    }
 
 
 @pytest.mark.parametrize(
@@ -75,7 +97,14 @@ def test_control_characters_never_reach_the_terminal(out):
     evil = "\x1b]0;x\x07\x9b\r\u202e"
     ggtools.save(out, {evil: [1.0]}, {evil: evil, "general.architecture": evil})
     ggtools.save(other := out.with_name("other.gguf"), {"w": [1.0]})
-    for arguments in (["dump", out], ["dump", out, "--json"], ["diff", out, other], ["size", out], ["export", out, out.parent / "x"], ["verify", MINI, out]):
+    for arguments in (
+        ["dump", out],
+        ["dump", out, "--json"],
+        ["diff", out, other],
+        ["size", out],
+        ["export", out, out.parent / "x"],
+        ["verify", MINI, out],
+    ):
         result = cli(*arguments)
         assert "]0;x" in result.out + result.err
         assert not set(evil) - set("]0;x") & set(result.out + result.err)
@@ -89,11 +118,20 @@ def test_diff_lists_keys_and_tensors_with_the_worst_first(model):
     file.tensors["extra"] = file.tensors.pop("output_norm.weight")
     file.set("general.name", "changed")
     result = cli("diff", model, file.save(other), "--json")
-    assert (result.status, result.json["added"], result.json["removed"]) == (1, ["extra"], ["output_norm.weight"])
+    assert (result.status, result.json["added"], result.json["removed"]) == (
+        1,
+        ["extra"],
+        ["output_norm.weight"],
+    )
     assert [key["name"] for key in result.json["metadata"]] == ["general.name"]
-    assert [(t["name"], t["types"]) for t in result.json["changed"]] == [("blk.0.attn_k.weight", ["Q4_K", "Q2_K"]), (UP, ["Q4_K", "Q8_0"])]
+    assert [(t["name"], t["types"]) for t in result.json["changed"]] == [
+        ("blk.0.attn_k.weight", ["Q4_K", "Q2_K"]),
+        (UP, ["Q4_K", "Q8_0"]),
+    ]
     a, b = (gguf.quants.dequantize(*read_gguf(path)[1][UP]) for path in (model, other))
-    assert result.json["changed"][1]["rmse"] == pytest.approx(np.sqrt(np.mean((a - b) ** 2)), rel=1e-4)
+    assert result.json["changed"][1]["rmse"] == pytest.approx(
+        np.sqrt(np.mean((a - b) ** 2)), rel=1e-4
+    )
     assert "Q4_K -> Q2_K" in cli("diff", model, other).out
     assert_refused(cli("diff", model, MINI), "verify")
 
@@ -105,12 +143,36 @@ def test_diff_sees_one_changed_value_in_safetensors(sample):
 
 def test_edit_changes_only_what_it_is_asked_to(model, tmp_path):
     file, types = Broken(model), gguf.GGUFValueType
-    file.keys |= {"general.alignment": (64, [types.UINT32]), "bytes": ([1, 255], [types.ARRAY, types.UINT8]), "wide": (1, [types.INT64])}
+    file.keys |= {
+        "general.alignment": (64, [types.UINT32]),
+        "bytes": ([1, 255], [types.ARRAY, types.UINT8]),
+        "wide": (1, [types.INT64]),
+    }
     file.save(model)
     (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n")
-    changes = ["general.name=123", "llama.rope.freq_base=1000", "tokenizer.ggml.eot_token_id=1", "tokenizer.ggml.add_bos_token=True", "wide=2", "new:int8=-3", "list=[1.5, 2]"]
+    changes = [
+        "general.name=123",
+        "llama.rope.freq_base=1000",
+        "tokenizer.ggml.eot_token_id=1",
+        "tokenizer.ggml.add_bos_token=True",
+        "wide=2",
+        "new:int8=-3",
+        "list=[1.5, 2]",
+    ]
     edited = model.with_name("edited.gguf")
-    assert cli("edit", model, edited, *(f"--set={c}" for c in changes), "--remove", "general.type", "--chat-template", tmp_path / "t.jinja").status == 0
+    assert (
+        cli(
+            "edit",
+            model,
+            edited,
+            *(f"--set={c}" for c in changes),
+            "--remove",
+            "general.type",
+            "--chat-template",
+            tmp_path / "t.jinja",
+        ).status
+        == 0
+    )
     keys, tensors = read_gguf(edited)
     del file.keys["general.type"]
     assert keys == file.keys | {
@@ -123,7 +185,9 @@ def test_edit_changes_only_what_it_is_asked_to(model, tmp_path):
         "new": (-3, [types.INT8]),
         "list": ([1.5, 2], [types.ARRAY, types.FLOAT32]),
     }
-    assert {n: (d.tobytes(), t) for n, (d, t) in tensors.items()} == {n: (d.tobytes(), t) for n, (d, t) in file.tensors.items()}
+    assert {n: (d.tobytes(), t) for n, (d, t) in tensors.items()} == {
+        n: (d.tobytes(), t) for n, (d, t) in file.tensors.items()
+    }
     assert oracles.llama_logits(edited, "a")[0][0] == 0
 
 
@@ -167,13 +231,25 @@ def test_editing_split_files_and_safetensors(model, sample, tmp_path):
         assert file.metadata() == {"format": "pt", "note": "é"}
     ggtools.split(sample, tmp_path / "shards", "1MB")
     (tmp_path / "t.jinja").write_text("new")
-    ggtools.edit(tmp_path / "shards", tmp_path / "edited", remove=["note"], chat_template=tmp_path / "t.jinja")
+    ggtools.edit(
+        tmp_path / "shards",
+        tmp_path / "edited",
+        remove=["note"],
+        chat_template=tmp_path / "t.jinja",
+    )
     assert ggtools.diff(MINI, tmp_path / "edited").equal
     assert (tmp_path / "edited" / "chat_template.jinja").read_text() == "new"
 
 
 def test_sizes_are_decimal_unless_written_as_binary():
-    assert [parse_size(each) for each in ("2GB", "1.5 gib", "900MB", "3MiB", "4k", 7)] == [2 * 10**9, 3 << 29, 9 * 10**8, 3 << 20, 4000, 7]
+    assert [parse_size(each) for each in ("2GB", "1.5 gib", "900MB", "3MiB", "4k", 7)] == [
+        2 * 10**9,
+        3 << 29,
+        9 * 10**8,
+        3 << 20,
+        4000,
+        7,
+    ]
     for bad in ("", "-1GB", "0", "2 bananas", "nan"):
         with pytest.raises(ggtools.GGToolsError):
             parse_size(bad)
@@ -185,11 +261,15 @@ def test_gguf_parts_work_in_llama_cpp_and_merge_back(model, limit):
     too_large = [path for path in result.paths if path.stat().st_size > limit]
     assert len(too_large) == len(result.notes) == (2 if limit == 80_000 else 0)
     assert all(len(gguf.GGUFReader(path).tensors) == 1 for path in too_large)
-    np.testing.assert_array_equal(oracles.llama_logits(result.paths[0], TEXT)[1], oracles.llama_logits(model, TEXT)[1])
+    np.testing.assert_array_equal(
+        oracles.llama_logits(result.paths[0], TEXT)[1], oracles.llama_logits(model, TEXT)[1]
+    )
     assert cli("merge", result.paths[0], merged := model.with_name("merged.gguf")).status == 0
     assert merged.read_bytes() == model.read_bytes()
     assert cli("diff", result.paths[0], model).status == 0
-    oracles.run("llama-gguf-split", "--merge", result.paths[0], theirs := model.with_name("theirs.gguf"))
+    oracles.run(
+        "llama-gguf-split", "--merge", result.paths[0], theirs := model.with_name("theirs.gguf")
+    )
     assert ggtools.diff(theirs, model).equal
 
 
@@ -198,23 +278,31 @@ def test_llama_gguf_splits_parts_are_read_and_a_missing_one_is_named(model):
     first = model.with_name("theirs-00001-of-00003.gguf")
     assert ggtools.diff(first, model).equal
     model.with_name("theirs-00003-of-00003.gguf").unlink()
-    assert_refused(cli("merge", first, model.with_name("merged.gguf")), "theirs-00003-of-00003.gguf")
+    assert_refused(
+        cli("merge", first, model.with_name("merged.gguf")), "theirs-00003-of-00003.gguf"
+    )
 
 
 def test_safetensors_parts_work_in_transformers_and_merge_back(tmp_path):
     parts = ggtools.split(MINI, tmp_path / "shards", "1MB").paths
     shards = [path for path in parts if path.suffix == ".safetensors"]
     assert len(shards) == 3 and all(path.stat().st_size <= 10**6 for path in shards)
-    np.testing.assert_array_equal(*(oracles.transformers_logits(f, [1, 2, 3]) for f in (tmp_path / "shards", MINI)))
+    np.testing.assert_array_equal(
+        *(oracles.transformers_logits(f, [1, 2, 3]) for f in (tmp_path / "shards", MINI))
+    )
     ggtools.merge(shards[0], tmp_path / "merged.safetensors")
-    assert (tmp_path / "merged.safetensors").read_bytes() == (MINI / "model.safetensors").read_bytes()
+    assert (tmp_path / "merged.safetensors").read_bytes() == (
+        MINI / "model.safetensors"
+    ).read_bytes()
 
 
 def test_export_of_a_quantized_file_and_its_refusals(model, tmp_path):
     assert cli("export", model, back := tmp_path / "back", "--dtype", "F32").status == 0
     ids, logits = oracles.llama_logits(model, TEXT)
     assert np.corrcoef(logits.ravel(), oracles.transformers_logits(back, ids).ravel())[0, 1] > 0.999
-    assert (back / "chat_template.jinja").read_text() == gguf_values(model)["tokenizer.chat_template"]
+    assert (back / "chat_template.jinja").read_text() == gguf_values(model)[
+        "tokenizer.chat_template"
+    ]
     assert_refused(cli("export", model, back), "--force")
     file = Broken(model)
     file.alter(UP, lambda rows: rows.fill(255))
@@ -226,24 +314,41 @@ def test_export_restores_what_gguf_keys_cannot_hold(tiny, out):
     for case, key in (("mistral", "sliding_window"), ("llama-dynamic", "rope_parameters")):
         ggtools.convert(tiny(case), out, force=True)
         ggtools.export(out, back := out.parent / case)
-        original, restored = (json.loads((folder / "config.json").read_text()) for folder in (tiny(case), back))
+        original, restored = (
+            json.loads((folder / "config.json").read_text()) for folder in (tiny(case), back)
+        )
         for each in (key, "model_type", "max_position_embeddings"):
             assert restored[each] == original[each]
 
 
 def test_generate_samples_repeatably_and_stops(sample):
     def ids(*options):
-        return cli("generate", sample, "Once upon a time", "--max-tokens", 8, "--json", *options).json["ids"]
+        return cli(
+            "generate", sample, "Once upon a time", "--max-tokens", 8, "--json", *options
+        ).json["ids"]
 
-    assert ids("--temperature", 2, "--seed", 1) == ids("--temperature", 2, "--seed", 1) != ids("--temperature", 2, "--seed", 2)
+    assert (
+        ids("--temperature", 2, "--seed", 1)
+        == ids("--temperature", 2, "--seed", 1)
+        != ids("--temperature", 2, "--seed", 2)
+    )
     assert ids("--temperature", 1e-4) == (greedy := ids())
-    assert cli("generate", sample, "Once upon a time", "--max-tokens", 8).out == ggtools.generate(sample, "Once upon a time", max_tokens=8).text + "\n"
+    assert (
+        cli("generate", sample, "Once upon a time", "--max-tokens", 8).out
+        == ggtools.generate(sample, "Once upon a time", max_tokens=8).text + "\n"
+    )
     (sample / "generation_config.json").write_text(json.dumps({"eos_token_id": greedy[0]}))
     assert ids() == greedy[:1]
-    for arguments, words in ((["512", "--ids"], "0 to 511"), (["a,b", "--ids"], "token ids"), ([""], "0 tokens")):
+    for arguments, words in (
+        (["512", "--ids"], "0 to 511"),
+        (["a,b", "--ids"], "token ids"),
+        ([""], "0 tokens"),
+    ):
         assert_refused(cli("generate", sample, *arguments), words)
 
 
 def test_chat_templates_run_in_a_sandbox(sample):
-    (sample / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    (sample / "chat_template.jinja").write_text(
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    )
     assert_refused(cli("generate", sample, "hi", "--chat"), "unsafe")

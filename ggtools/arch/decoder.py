@@ -24,9 +24,8 @@ def draw_sizes(plan: Blueprint, activation: str = "silu", hidden: int | None = N
     config = plan.config
     if config.activation != activation:
         raise plan.refusal("hidden_act", f"always uses {activation}")
-    plan.forbid(
-        "use_bidirectional_attention" if plan.architecture != "gemma4" else "", "is_encoder_decoder"
-    )
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
+        raise plan.refusal("use_bidirectional_attention", "is always causal")
     if not config.flag("is_causal", True):
         raise plan.refusal("is_causal", "is always causal")
     plan.set("block_count", config.layers)
@@ -103,9 +102,13 @@ class Layer:
         return f"{self.root}.{self.index}.{source}", f"blk.{self.index}.{target}"
 
     def add(
-        self, source: str, target: str, shape: Shape, transform: Transform = SAME,
+        self,
+        source: str,
+        target: str,
+        shape: Shape,
+        transform: Transform = SAME,
         stored_shape: Shape | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.plan.rules.append(Rule(*self.names(source, target), shape, transform, stored_shape))
 
     def linear(
@@ -120,9 +123,13 @@ class Layer:
             self.linear(source, target, (size or self.plan.config.width,), rows=transform)
 
     def attention(
-        self, permute: bool = False, bias: bool = False, output_bias: bool = False,
-        inputs: str = "qkv", gated: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        permute: bool = False,
+        bias: bool = False,
+        output_bias: bool = False,
+        inputs: str = "qkv",
+        gated: bool = False,
+    ) -> None:
         """`permute`: llama.cpp rotates adjacent pairs in this architecture."""
         config = self.plan.config
         size = config.head_size(self.index)

@@ -63,8 +63,6 @@ def _gemma4(plan: Blueprint) -> None:
     doubled = config.flag("use_double_wide_mlp")
     hidden = [config.hidden * (2 if doubled and i >= own_kv else 1) for i in range(config.layers)]
     plan.forbid("attention_bias")
-    if config.values.get("use_bidirectional_attention") == "all":
-        raise plan.refusal("use_bidirectional_attention", "is always causal")
     decoder.draw_sizes(plan, "gelu_tanh")
     _attention_keys(plan, own_kv)
     plan.set("feed_forward_length", hidden)

@@ -74,7 +74,8 @@ def draw_rope(plan: Blueprint, rope: RopeSettings, head_size: int, partial: bool
         if rope.divisors != rope.long_divisors:
             plan.notes.append(
                 "llama.cpp picks longrope's long factors by the context allocated, not the "
-                f"prompt's length: run with at most {rope.original_context:,} to match short prompts"
+                f"prompt's length: run with at most {rope.original_context:,} to match short "
+                "prompts"
             )
     elif rope.divisors:
         plan.constants[FREQUENCIES] = InMemory.of(rope.divisors)

@@ -17,10 +17,11 @@ from ggtools.quant.codec import Floats, Guidance, Rows, decode, encode
 
 PANEL = 256
 _SMALL_BLOCK = 32
+_HEAD_DAMPING = 0.1
 
 
 def damping(tokens: int, columns: int) -> float:
-    """The share by which H's diagonal grows. With few tokens a column, most correlations are chance."""
+    """The share by which H's diagonal grows: with few tokens, most correlations are chance."""
     return 0.25 + 2 * columns / tokens
 
 
@@ -43,14 +44,20 @@ def _factor(upper: np.ndarray, width: int, threads: int) -> None:
         upper[: panel.start, panel] = gains
 
 
-def _guidance(cost: np.ndarray) -> Guidance:
-    """For one block: round the costliest columns first, while most others can still help."""
+def _sequence(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The order of rounding: the costliest first, while most others can still help.
+
+    Also, for each step, the cost that remains and the shares of earlier steps' errors.
+    """
     order = np.argsort(-np.diag(cost), kind="stable")
     backward = order[::-1]
     factor = np.linalg.cholesky(cost[np.ix_(backward, backward)])[::-1, ::-1]
-    importance = np.empty(len(cost), np.float32)
-    importance[order] = np.square(np.diag(factor))
-    shares = np.triu(factor / np.diag(factor), 1).T
+    return order, np.square(np.diag(factor)), np.triu(factor / np.diag(factor), 1).T
+
+
+def _guidance(cost: np.ndarray) -> Guidance:
+    order, remaining, shares = _sequence(cost)
+    importance = remaining[np.argsort(order)].astype(np.float32)
     return Guidance(
         importance, feedback=np.ascontiguousarray(np.vstack([order, shares]), np.float32)
     )
@@ -127,4 +134,37 @@ class Feedback:
                 wanted, dtype
             )
             errors[:, panel] = weights[:, place] - decode(stored, dtype)
+        return out
+
+
+class HeadFeedback:
+    """The same idea across the rows of each attention head.
+
+    A query's error matters only along the directions that keys take, and the reverse, and
+    these are few. So one row's error can largely be offset in the rows after it.
+    """
+
+    def __init__(self, covariance: Floats) -> None:
+        """`covariance` is the gradient's, (heads, size, size)."""
+        costs = covariance.astype(float)
+        own = np.einsum("hii->hi", costs)  # A view of the diagonals.
+        ridge = _HEAD_DAMPING * (own + own.mean(axis=1, keepdims=True)) + 1e-30
+        before = own.sum()
+        own += ridge
+        self.order, remaining, self.shares = map(np.array, zip(*map(_sequence, costs), strict=True))
+        self.remaining = float(min(remaining.sum() / max(before, 1e-30), 1))
+        """The share of the cost that is left."""
+
+    def encode(self, weights: Floats, dtype: DType, columns: Feedback) -> Rows:
+        heads, size = self.order.shape
+        out = np.empty((len(weights), dtype.nbytes(weights.shape[1])), np.uint8)
+        errors, shares = (
+            np.empty((heads, size, weights.shape[1]), np.float32),
+            self.shares.astype(np.float32),
+        )
+        for step in range(size):
+            rows = np.arange(heads) * size + self.order[:, step]
+            wanted = weights[rows] + (shares[:, step, None, :step] @ errors[:, :step])[:, 0]
+            out[rows] = columns.encode(wanted, dtype)
+            errors[:, step] = weights[rows] - decode(out[rows], dtype)
         return out

@@ -14,8 +14,19 @@ from ggtools.model.attention import Attention
 from ggtools.model.delta_net import DeltaNet
 from ggtools.model.network import LayerInput, LayerInputs
 from ggtools.model.parts import (
-    ACTIVATIONS, Chain, Experts, FeedForward, Gated, Linear, Norm, Part, Residual, Scale, Sum,
-    sigmoid, silu,
+    ACTIVATIONS,
+    Chain,
+    Experts,
+    FeedForward,
+    Gated,
+    Linear,
+    Norm,
+    Part,
+    Residual,
+    Scale,
+    Sum,
+    sigmoid,
+    silu,
 )  # fmt: skip
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import for_each
@@ -30,6 +41,8 @@ class Tracing(Run):
 
     on_gradient: Callable[[Weight, Floats, Floats], None] = lambda *_: None
     """Is shown each weight's inputs and the gradient at its outputs."""
+    on_heads: Callable[[Weight, Floats], None] = lambda *_: None
+    """Is shown the gradient at a query or key projection's outputs, as (tokens, heads, size)."""
     products: dict[object, Floats] = field(default_factory=dict)
 
     def multiply(self, weight: Weight, x: Floats) -> Floats:
@@ -170,7 +183,10 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
     def through(linear: Linear, norm: Norm | None, heads: Floats, rotated: bool) -> Floats:
         heads = heads.reshape(*x.shape[:2], -1, part.head_size)
         flat = (part.rotate(heads, run, -1) if rotated else heads).reshape(*x.shape[:2], -1)
-        return back(linear, x, back(norm, linear(x, run), flat, run) if norm else flat, run)
+        flat = back(norm, linear(x, run), flat, run) if norm else flat
+        if rotated and (part.value or linear is part.query):
+            run.on_heads(linear.weight, flat.reshape(-1, *heads.shape[2:]))
+        return back(linear, x, flat, run)
 
     total += through(part.query, part.query_norm, to_queries * part.attention_scale, True)
     if (
@@ -188,7 +204,7 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: DeltaNet, x: Floats, g: Floats, run: Tracing) -> Floats:
-    """As if each position read back only its own value; queries and keys count as much as values."""
+    """As if each position read back only its own value, and queries and keys mattered as much."""
     mixed, gate, recalled = part.mixed(x, run), part.gate(x, run), part.recall(x, run)
     g, values = back(part.output, recalled * silu(gate), g, run), slice(-recalled.shape[-1], None)
     to_mixed = np.zeros_like(mixed)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggtools.calibration.feedback import HeadFeedback
 from ggtools.calibration.gradients import Tracing, back
 from ggtools.calibration.inputs import NotFiniteError
 from ggtools.dtypes import F32, DType
@@ -33,6 +34,8 @@ class Sensitivity:
     columns: Floats
     looked_up: Floats | None = None
     """For an embedding, the part of `columns` that is due to looking rows up."""
+    heads: Floats | None = None
+    """For queries and keys, the covariance of the gradient within each head."""
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
@@ -48,9 +51,14 @@ def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Gene
 
 
 def measure_sensitivity(
-    model: Model, ids: np.ndarray, threads: int, progress: Progress | None
+    model: Model,
+    tensors: Mapping[str, Tensor],
+    ids: np.ndarray,
+    threads: int,
+    progress: Progress | None,
 ) -> dict[str, Sensitivity]:
     found: dict[str, Sensitivity] = {}
+    by_head: dict[str, Floats] = {}
 
     def add(name: str, columns: Floats) -> None:
         found.setdefault(name, Sensitivity(np.zeros_like(columns))).columns += columns / (
@@ -60,13 +68,19 @@ def measure_sensitivity(
     def on_gradient(weight: Weight, x: Floats, g: Floats) -> None:
         add(weight.name, np.vecdot(g, g) @ np.square(x))
 
+    def on_heads(weight: Weight, g: Floats) -> None:
+        if weight.tensor is tensors.get(weight.name):  # Not a part of a fused tensor.
+            by_head[weight.name] = by_head.get(weight.name, 0) + g.transpose(1, 2, 0) @ g.swapaxes(
+                0, 1
+            )
+
     random, batches = (
         np.random.default_rng(0),
         np.array_split(ids, min(-(-ids.size // _BATCH_TOKENS), len(ids))),
     )
     looked_up, layers = np.zeros(model.embedding.tensor.columns, np.float32), len(model.layers)
     for number, batch in enumerate(batches):
-        run = Tracing(batch, threads, on_gradient=on_gradient)
+        run = Tracing(batch, threads, on_gradient=on_gradient, on_heads=on_heads)
         forward = Run(batch, threads, shared=run.shared)
         # Each layer's input waits on disk, so that memory does not grow with depth.
         with file_errors("use", "a temporary file"), tempfile.TemporaryFile() as spool:
@@ -95,8 +109,10 @@ def measure_sensitivity(
         looked_up += np.square(g * model.embedding_scale).sum(axis=(0, 1))
     if not np.isfinite(looked_up).all():
         raise NotFiniteError("the model's predictions are not finite")
+    for name, covariance in by_head.items():
+        found[name].heads = covariance
     add(model.embedding.name, looked_up)
-    found[model.embedding.name].looked_up = looked_up / (2 * ids.size)
+    found[model.embedding.name].looked_up = looked_up / np.float32(2 * ids.size)
     return found
 
 
@@ -108,19 +124,23 @@ def _sample_rows(tensor: Tensor) -> Floats:
 
 
 def estimate_costs(
-    tensors: Mapping[str, Tensor], options: Mapping[str, Sequence[DType]],
-    sensitivities: Mapping[str, Sensitivity], threads: int,
-) -> dict[str, dict[DType, float]]:  # fmt: skip
+    tensors: Mapping[str, Tensor],
+    options: Mapping[str, Sequence[DType]],
+    sensitivities: Mapping[str, Sensitivity],
+    threads: int,
+) -> dict[str, dict[DType, float]]:
     """Each tensor's cost in each of its options, from encoding a sample of its rows."""
     costs: dict[str, dict[DType, float]] = {name: {} for name in options}
 
     def estimate(name: str) -> None:
         rows, columns = _sample_rows(tensors[name]), sensitivities[name].columns
+        heads = sensitivities[name].heads
+        remaining = 1.0 if heads is None else HeadFeedback(heads).remaining
         for dtype in options[name]:
             errors = (
                 decode(encode(rows.view(np.uint8), F32, dtype, Guidance(columns)), dtype) - rows
             )
-            costs[name][dtype] = float(np.square(errors).mean(axis=0) @ columns)
+            costs[name][dtype] = remaining * float(np.square(errors).mean(axis=0) @ columns)
 
     for_each(estimate, options, threads)
     return costs

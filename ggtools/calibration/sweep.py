@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ggtools.calibration.feedback import Feedback
+from ggtools.calibration.feedback import Feedback, HeadFeedback
 from ggtools.calibration.inputs import Seen, layer_inputs
 from ggtools.calibration.sensitivity import Sensitivity
 from ggtools.dtypes import F32, DType
@@ -20,9 +20,13 @@ class Sweep:
     """`wanted` lists the quantized types in which each tensor is needed."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, Sequence[DType]],
-        sensitivities: Mapping[str, Sensitivity], sink: Sink, threads: int,
-    ) -> None:  # fmt: skip
+        self,
+        tensors: Mapping[str, Tensor],
+        wanted: Mapping[str, Sequence[DType]],
+        sensitivities: Mapping[str, Sensitivity],
+        sink: Sink,
+        threads: int,
+    ) -> None:
         self.tensors, self.wanted, self.sensitivities = tensors, wanted, sensitivities
         self.sink, self.threads = sink, threads
         self.pending = {(name, e): None for name in wanted for e in self._experts(name)}
@@ -37,7 +41,9 @@ class Sweep:
             values, known = matrix.values(start, stop), self.sensitivities.get(name)
             for dtype in self.wanted[name]:
                 with naming(name):
-                    if feedback:
+                    if feedback and known and known.heads is not None:
+                        data = HeadFeedback(known.heads).encode(values, dtype, feedback)
+                    elif feedback:
                         data = feedback.encode(values, dtype)
                     else:
                         looked_up = known.looked_up if known else None
@@ -50,10 +56,9 @@ class Sweep:
             del self.pending[name, expert]
             matrix = self.tensors[name] if expert is None else self.tensors[name].item(expert)
             height = min(_ROWS_AT_ONCE, -(-matrix.rows // 2))
-            jobs += [
-                (name, matrix, (expert or 0) * matrix.rows, *rows)
-                for rows in matrix.chunks(height * matrix.columns)
-            ]
+            by_head = name in self.sensitivities and self.sensitivities[name].heads is not None
+            spans = [(0, matrix.rows)] if by_head else matrix.chunks(height * matrix.columns)
+            jobs += [(name, matrix, (expert or 0) * matrix.rows, *rows) for rows in spans]
         for_each(encode_rows, jobs, self.threads)
 
     def _with_feedback(self, seen: Seen) -> None:

@@ -33,7 +33,7 @@ class Agreement:
 
 
 def log_softmax(logits: Floats) -> Floats:
-    out = logits - logits.max(axis=-1, keepdims=True)
+    out: Floats = logits - logits.max(axis=-1, keepdims=True)
     out -= np.log(np.exp(out).sum(axis=-1, keepdims=True))
     return out
 

@@ -65,7 +65,8 @@ class Comparison:
         if len(source.layers) != len(file.layers):
             self._report(
                 Finding(
-                    f"the source has {len(source.layers)} layers but the file has {len(file.layers)}"
+                    f"the source has {len(source.layers)} layers but the file has "
+                    f"{len(file.layers)}"
                 )
             )
         for index, layers in enumerate(zip(source.layers, file.layers, strict=False)):

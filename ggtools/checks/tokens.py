@@ -1,6 +1,7 @@
 """Compares a file's tokenizer with the source's: vocabulary, ids, BOS, stops and template."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -147,7 +148,8 @@ class TokenCheck:
             unavoidable = unavoidable or example
         if unavoidable:
             yield runtime_limit(
-                f"llama.cpp lacks a feature of this tokenizer (a normalizer, or a rule on spaces): {unavoidable}"
+                "llama.cpp lacks a feature of this tokenizer (a normalizer, or a rule on "
+                f"spaces): {unavoidable}"
             )
 
     def _wrapping(self) -> Iterator[Finding]:
@@ -156,11 +158,13 @@ class TokenCheck:
             yield runtime_limit("llama.cpp always adds BOS for Gemma 4")
         elif source.before != file.before:
             yield Finding(
-                f"texts start with ids {source.before} in the source but {file.before} in the file; check add_bos_token and bos_token_id"
+                f"texts start with ids {source.before} in the source but {file.before} in the "
+                "file; check add_bos_token and bos_token_id"
             )
         if source.after != file.after:
             yield Finding(
-                f"texts end with ids {source.after} in the source but {file.after} in the file; check add_eos_token"
+                f"texts end with ids {source.after} in the source but {file.after} in the "
+                "file; check add_eos_token"
             )
 
     def _stops(self) -> Iterator[Finding]:
@@ -177,20 +181,19 @@ class TokenCheck:
                 if is_full
                 else Finding(f"{text}; set {PREFIX}eos_token_id or eot_token_id")
             )
-        # Stopping at a special or unused token is harmless; at an ordinary one it cuts replies short.
+        # Stopping at a special or unused token is harmless; an ordinary one cuts replies short.
         extra = file.stops - spelled - set(source.stops) - set(source.added)
         if ordinary := sorted(extra & source.texts.keys()):
             yield Finding(
-                f"llama.cpp will stop at the ordinary token {listing(map(self._name, ordinary))}; check {PREFIX}eos_token_id"
+                "llama.cpp will stop at the ordinary token "
+                f"{listing(map(self._name, ordinary))}; check {PREFIX}eos_token_id"
             )
 
     def _templates(self) -> Iterator[Finding]:
         header = self.file.header
         for name, text in self.source.templates.items():
             key = (
-                TEMPLATE
-                if name == "default"
-                else f"{TEMPLATE}.{''.join(c if c.isascii() and c.isalnum() else '_' for c in name)}"
+                TEMPLATE if name == "default" else f"{TEMPLATE}.{re.sub('[^A-Za-z0-9]', '_', name)}"
             )
             if key not in header:
                 yield Finding(
@@ -205,5 +208,6 @@ class TokenCheck:
             wanted, found = getattr(ours, role), getattr(theirs, role)
             if ours and f"{role}_token" in ours.text and wanted and wanted != found:
                 yield Finding(
-                    f"the chat template's {role}_token is {wanted!r} in the source but {found!r} in the file"
+                    f"the chat template's {role}_token is {wanted!r} in the source but "
+                    f"{found!r} in the file"
                 )

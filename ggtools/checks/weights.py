@@ -30,7 +30,9 @@ def tolerance(dtype: DType) -> Tolerance:
     """Honest quantizers give about 2.4 / 2**bits. A wrong row gives 1.4, and a blank one 1."""
     if dtype.quantized:
         usual = 2.4 / 2**dtype.bits
-        return Tolerance(min(2 * usual, 0.85), min(3.5 * usual, 0.92), usual * (0.15 + usual), 6e-5)
+        # Least squares shrinks weights a little, and weights already on a grid round alike.
+        gain = usual * (0.15 + usual) + min(usual / 2, 0.004)
+        return Tolerance(min(2 * usual, 0.85), min(3.5 * usual, 0.92), gain, 6e-5)
     rounding = {BF16: 2.0**-8, F16: 2.0**-11}.get(dtype, 1e-5)
     return Tolerance(rounding, rounding, rounding, 2.0**-24 if dtype == F16 else 1e-30)
 
@@ -67,8 +69,9 @@ def _measure(a: Floats, b: Floats, allowed: Tolerance, first_row: int) -> Sums:
         bad = np.flatnonzero(
             ~(ee <= allowed.segment**2 * scale + length * allowed.floor**2).all(axis=1)
         )
-        totals = (float(each.sum(dtype=np.float64)) for each in (aa, ae, ee))
-    return Sums(*totals, len(bad), first_row + bad[0] if len(bad) else math.inf)  # type: ignore[call-arg]
+        totals = [float(each.sum(dtype=np.float64)) for each in (aa, ae, ee)]
+    first_bad = first_row + bad[0] if len(bad) else math.inf
+    return Sums(totals[0], totals[1], totals[2], len(bad), first_bad)
 
 
 def measure(
@@ -119,7 +122,10 @@ def _fault(pair: Pair, sums: Sums) -> str | None:
         if sums.bad_rows
         else "throughout"
     )
-    text = f"differs from the source's {source} {rows}, by more than {tensor.origin} explains (error {error:.2%})"
+    text = (
+        f"differs from the source's {source} {rows}, by more than {tensor.origin} explains "
+        f"(error {error:.2%})"
+    )
     if ".attn_q." in pair.file.name or ".attn_k." in pair.file.name:
         text += "; check the order of its rows for this architecture's RoPE" * (error > 0.5)
     elif tensor.rows == 1 and np.allclose(

@@ -22,7 +22,7 @@ calibration_text = click.option(
 
 def assignments(option: str, items: Iterable[str], last: bool = False) -> dict[str, str]:
     """NAME=VALUE pairs, cut at the first "=", or the last."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     for item in items:
         name, sign, value = item.rpartition("=") if last else item.partition("=")
         if not sign or not name:

@@ -32,8 +32,10 @@ def show_report(report: "Report") -> None:
     say(f"{report.file}: {'faithful to' if report.ok else 'DIFFERS from'} its source")
     if figures := report.agreement:
         say(
-            f"  over {figures.tokens} tokens: largest logit difference {figures.max_logit_difference:.3g}, "
-            f"KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}, top-1 agreement {figures.top1:.1%}"
+            f"  over {figures.tokens} tokens: largest logit difference "
+            f"{figures.max_logit_difference:.3g}, "
+            f"KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}, top-1 agreement "
+            f"{figures.top1:.1%}"
         )
     _show_findings(report)
 
@@ -135,7 +137,8 @@ def diff(as_json: bool, **arguments: Any) -> None:
     if rows:
         table([("tensor", "type", "shape", "RMSE", "relative"), *rows], right=[3, 4])
     say(
-        f"{'equal' if result.equal else 'different'}: {result.identical_tensors} tensors are identical"
+        f"{'equal' if result.equal else 'different'}: {result.identical_tensors} tensors are "
+        "identical"
     )
     raise SystemExit(0 if result.equal else 1)
 

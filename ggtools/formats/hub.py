@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import huggingface_hub as hub
 import numpy as np
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers, get_session
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from ggtools.errors import GGToolsError
@@ -54,7 +54,9 @@ class HubFile(File):
         for attempt in range(ATTEMPTS):
             pause = FIRST_PAUSE_SECONDS * 2**attempt
             try:
-                with get_session().stream("GET", self.url, headers=headers, timeout=60) as reply:
+                with hub.get_session().stream(
+                    "GET", self.url, headers=headers, timeout=60
+                ) as reply:
                     status, answer = reply.status_code, reply.headers
                     asked_for = answer.get("Content-Range") == f"bytes {span}/{self.size}"
                     whole = status == 200 and count == self.size

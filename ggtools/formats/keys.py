@@ -18,7 +18,8 @@ _PER_LAYER = r"(feed_forward_length|head_count(_kv)?|sliding_window_pattern)$"
 _KNOWN = {
     r"^general\.(architecture|type|name|author|version|organization|basename|finetune|description"
     r"|quantized_by|size_label|license(\.name|\.link)?|(.*\.)?(url|doi|uuid|repo_url))$": "STRING",
-    r"^general\.(tags|languages|datasets)$|^tokenizer\.(chat_templates|ggml\.(tokens|merges))$": "[STRING]",
+    r"^general\.(tags|languages|datasets)$"
+    r"|^tokenizer\.(chat_templates|ggml\.(tokens|merges))$": "[STRING]",
     r"^tokenizer\.(chat_template(\..*)?|ggml\.(model|pre))$|\.rope\.scaling\.type$": "STRING",
     r"^tokenizer\.ggml\.(token_type|eos_token_ids)$|\.rope\.dimension_sections$": "[INT32]",
     r"^tokenizer\.ggml\.scores$": "[FLOAT32]",
@@ -27,7 +28,8 @@ _KNOWN = {
     r"^general\.sampling\.(?!sequence)|(_epsilon|_softcapping|[._]scale|\.freq_base(_swa)?)$"
     r"|\.rope\.(scale_linear|scaling\.(\w*factor|yarn_\w+))$": "FLOAT32",
     r"^general\.(file_type|quantization_version|alignment)$|_token_id$|\.ssm\.\w+$"
-    r"|(_length|_count)(_swa|_kv)?$|\.(sliding_window(_pattern)?|vocab_size|shared_kv_layers)$": "UINT32",
+    r"|(_length|_count)(_swa|_kv)?$"
+    r"|\.(sliding_window(_pattern)?|vocab_size|shared_kv_layers)$": "UINT32",
 }
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
@@ -44,7 +46,7 @@ def _natural_type(value: object) -> str:
         return f"[{'FLOAT32' if 'FLOAT32' in kinds else min(kinds, default='STRING')}]"
     if type(value) is int:
         return "UINT32" if 0 <= value < 2**32 else "INT32" if -(2**31) <= value < 0 else "INT64"
-    return {bool: "BOOL", float: "FLOAT32"}.get(type(value), "STRING")
+    return {"bool": "BOOL", "float": "FLOAT32"}.get(type(value).__name__, "STRING")
 
 
 def _scalar(value: Any, kind: str) -> Any:

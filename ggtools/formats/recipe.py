@@ -20,7 +20,8 @@ def read(file: File) -> dict[str, str]:
         raise GGToolsError(f'{file} is not a recipe: its "format" must be "{FORMAT}"')
     if recipe.get("version") != VERSION:
         raise GGToolsError(
-            f"{file} has recipe version {recipe.get('version')}; this ggtools reads version {VERSION}"
+            f"{file} has recipe version {recipe.get('version')}; this ggtools reads version "
+            f"{VERSION}"
         )
     if not isinstance(types, dict) or not all(isinstance(name, str) for name in types.values()):
         raise GGToolsError(f'{file}: "types" must map tensor names to type names')

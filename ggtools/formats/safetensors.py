@@ -4,6 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Mapping
+from typing import TypeGuard
 
 from ggtools.dtypes import SAFETENSORS_DTYPES, DType
 from ggtools.errors import GGToolsError
@@ -15,7 +16,7 @@ MAX_RANK = 32
 _METADATA = "__metadata__"
 
 
-def _sizes(value: object, most: int) -> bool:
+def _sizes(value: object, most: int) -> TypeGuard[list[int]]:
     return (
         isinstance(value, list)
         and len(value) <= most

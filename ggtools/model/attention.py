@@ -17,7 +17,7 @@ _QUERY_BLOCK = 128
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair j turns by position * base**(-j / pairs) / divisor[j]. All scaling is in the divisors."""
+    """Pair j turns by position * base**(-j / pairs) / divisor[j]; all scaling is divisors."""
 
     rope_base: float
     rope_scaling: tuple[float, ...]
@@ -45,7 +45,7 @@ def yarn_divisors(
     betas: tuple[float, float],
     rounded: bool = True,
 ) -> np.ndarray:
-    """Pairs that turn over betas[0] times in the original context stay; under betas[1], they slow."""
+    """Pairs that turn over betas[0] times in the original context stay; under betas[1], slow."""
     low, high = (
         pairs * math.log(original / (2 * math.pi * beta)) / math.log(base) for beta in betas
     )
@@ -130,10 +130,9 @@ class Attention(Part):
 
     def keys_and_values(self, x: Floats, run: Run) -> tuple[Floats, Floats]:
         """Each (sequences, positions so far, KV heads, size)."""
-        pair: tuple[Floats, Floats]
         if self.key is None:
-            pair = run.shared["kv", self.kv_source_layer]
-            return pair
+            borrowed: tuple[Floats, Floats] = run.shared["kv", self.kv_source_layer]
+            return borrowed
         keys = self.key(x, run)
         values = self._heads(self.value(x, run) if self.value else keys, self.value_norm, run)
         pair = self.rotate(self._heads(keys, self.key_norm, run), run), values

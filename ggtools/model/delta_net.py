@@ -75,9 +75,7 @@ class DeltaNet(Part):
             np.zeros((sequences, self.value_head_count, size, size), np.float32),
         )
         padded = np.concatenate([history, self.mixed(x, run)], axis=1)
-        mixed = silu(
-            sum((padded[:, i : i + count] * tap for i, tap in enumerate(taps)), np.float32(0))
-        )
+        mixed = silu(np.sum([padded[:, i : i + count] * tap for i, tap in enumerate(taps)], axis=0))
         heads = mixed.reshape(sequences, count, -1, size)
         unit, values = np.split(heads, [2 * self.key_head_count], axis=2)
         unit = unit / np.sqrt(np.square(unit).sum(axis=-1, keepdims=True) + 1e-6)

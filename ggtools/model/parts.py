@@ -43,7 +43,7 @@ def _gelu(x: Floats) -> Floats:
 
 
 def softmax(x: Floats) -> Floats:
-    out = x - x.max(axis=-1, keepdims=True)
+    out: Floats = x - x.max(axis=-1, keepdims=True)
     np.exp(out, out=out)
     out /= out.sum(axis=-1, keepdims=True)
     return out
@@ -104,7 +104,7 @@ class Norm(Part):
     centered: bool = False
 
     def __call__(self, x: Floats, run: Run) -> Floats:
-        out = x.reshape(-1, self.size)
+        out: Floats = x.reshape(-1, self.size)
         if self.centered:
             out = out - out.mean(axis=1, keepdims=True)
         squares = np.einsum("ij,ij->i", out, out)[:, None]
@@ -113,7 +113,7 @@ class Norm(Part):
             out *= self.weight.tensor.array()
         if self.bias:
             out += self.bias.tensor.array()
-        return out.reshape(x.shape)
+        return np.reshape(out, x.shape)
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class FeedForward(Part):
 
 @dataclass(frozen=True)
 class Experts(Part):
-    """Each token goes to its best experts. `stack` holds them all, along its weights' first axis."""
+    """Each token goes to its best experts. `stack` holds them along its weights' first axis."""
 
     router: Part
     stack: FeedForward

@@ -70,7 +70,7 @@ class Budget:
         limit: int,
         pick: Callable[[Mapping[str, Mapping[DType, int]], int, int], dict[str, DType]],
     ) -> dict[str, DType]:
-        """The types that `pick` chooses, given the options and the most and fewest bytes for them."""
+        """The types that `pick` chooses, given the options and their most and fewest bytes."""
         if self.file_size(self.lossless) <= limit:
             return self.lossless
         floor = sum(next(iter(sizes.values())) for sizes in self.options.values())

@@ -31,7 +31,7 @@ from ggtools.quant.codec import Guidance, Sink, encode, naming
 from ggtools.tensors import Rearranged
 from ggtools.units import format_size
 
-QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS, IMATRIX_TOKENS = 320, 1536, 10240, 4096
+QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS, IMATRIX_TOKENS = 256, 2048, 12288, 4096
 _QUICK_EXCERPT, _SENSITIVITY_LENGTH, _SENSITIVITY_EXCERPT = 32, 256, 64
 _QUICK_FLOOR = 0.2
 """Of the median importance, added to all: a short text leaves some columns idle by chance."""
@@ -64,7 +64,7 @@ class Calibrator:
         )
 
     def announce(self, tokens: int, with_feedback: bool) -> None:
-        """Memory goes to one layer's activations and, with feedback, its widest input's covariance."""
+        """Memory goes to one layer's activations and, with feedback, one covariance matrix."""
         widest = max(t.columns for name, t in self.tensors.items() if "embd" not in name)
         floats = (
             tokens * (3 * widest + 8 * self.model.embedding.tensor.columns)
@@ -72,7 +72,8 @@ class Calibrator:
         )
         if self.progress:
             self.progress(
-                f"calibrating on up to {tokens:,} tokens; this needs about {format_size(_BASE_MEMORY + 4 * floats)} of memory",
+                f"calibrating on up to {tokens:,} tokens; this needs about "
+                f"{format_size(_BASE_MEMORY + 4 * floats)} of memory",
                 0,
                 0,
             )
@@ -109,7 +110,7 @@ class Calibrator:
         self.announce(FEEDBACK_TOKENS, with_feedback=True)
         ids = self.ids(SENSITIVITY_TOKENS, _SENSITIVITY_LENGTH, _SENSITIVITY_EXCERPT)
         with self._running():
-            return measure_sensitivity(self.model, ids, self.threads, self.progress)
+            return measure_sensitivity(self.model, self.tensors, ids, self.threads, self.progress)
 
     def best_types(
         self, options: Mapping[str, Mapping[DType, int]], budget: int, least: int
@@ -156,10 +157,16 @@ class Calibrator:
 
 
 def calibrate(
-    source: StrPath, output: StrPath, *, text: StrPath | None = None, tokens: int = IMATRIX_TOKENS,
-    lora: StrPath | None = None, force: bool = False, threads: int | None = None,
+    source: StrPath,
+    output: StrPath,
+    *,
+    text: StrPath | None = None,
+    tokens: int = IMATRIX_TOKENS,
+    lora: StrPath | None = None,
+    force: bool = False,
+    threads: int | None = None,
     progress: Progress | None = None,
-) -> Written:  # fmt: skip
+) -> Written:
     """Save an importance matrix in llama.cpp's format, for `convert` or llama-quantize."""
     if tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")

@@ -24,7 +24,8 @@ def find_type(name: str) -> DType:
     dtype = DTYPES.get(name.strip().upper())
     if dtype is None or dtype not in ENCODABLE:
         raise GGToolsError(
-            f"unknown tensor type {name!r}; choose from {', '.join(t.name.lower() for t in ENCODABLE)}"
+            f"unknown tensor type {name!r}; choose from "
+            f"{', '.join(t.name.lower() for t in ENCODABLE)}"
         )
     return dtype
 

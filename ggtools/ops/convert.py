@@ -240,7 +240,8 @@ def convert(
         raise GGToolsError("--size and --bits choose the types themselves; leave out --quant")
     if dry_run and method == "best":
         raise GGToolsError(
-            "--dry-run reads only headers, so it cannot show the types that calibration would choose"
+            "--dry-run reads only headers, so it cannot show the types that calibration would "
+            "choose"
         )
     mixes = _mixes(
         quant or (DEFAULT_MIX if method in _ON_TEXT and not (has_budget or recipe) else None),

@@ -73,7 +73,8 @@ def diff(
     a, b, threads = open_checkpoint(first), open_checkpoint(second), thread_count(threads)
     if a.format != b.format:
         raise GGToolsError(
-            f"{a.name} is {a.format} but {b.name} is {b.format}; use `ggtools verify` to compare those"
+            f"{a.name} is {a.format} but {b.name} is {b.format}; use `ggtools verify` to "
+            "compare those"
         )
     pairs = {
         name: (tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors

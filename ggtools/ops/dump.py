@@ -190,7 +190,7 @@ def _config_key(value: object) -> Key:
 def dump(
     source: StrPath, *, tensor: str | None = None, stats: bool = False, threads: int | None = None
 ) -> Dump:
-    """Describe a GGUF file, a safetensors file or a model folder. Only `stats` reads any weights."""
+    """Describe a GGUF file, a safetensors file or a model folder. Only `stats` reads weights."""
     checkpoint, config = _open(source)
     names: Sequence[str] = list(checkpoint.tensors)
     if tensor is not None and not (names := matching(tensor, names)):

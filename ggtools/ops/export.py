@@ -50,7 +50,8 @@ def _family(header: Header, kept: Settings) -> Family:
     ]
     if not matches:
         raise GGToolsError(
-            f"{header.checkpoint.name} has the architecture {header.architecture}, which cannot be exported"
+            f"{header.checkpoint.name} has the architecture {header.architecture}, which "
+            "cannot be exported"
         )
     return next((f for f in matches if f.model_type == kept.word("model_type", "")), matches[0])
 
@@ -117,9 +118,14 @@ def _json_output(path: Path, values: dict[str, Any]) -> Output:
 
 
 def export(
-    source: StrPath, folder: StrPath, dtype: str | None = None, *, force: bool = False,
-    threads: int | None = None, progress: Progress | None = None,
-) -> Written:  # fmt: skip
+    source: StrPath,
+    folder: StrPath,
+    dtype: str | None = None,
+    *,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Written:
     """Turn a GGUF file, from any converter, into a folder that transformers loads.
 
     Without `dtype`, float tensors keep their type and quantized ones become BF16.

@@ -87,9 +87,9 @@ def generate(
 
     def text_of(ids: list[int]) -> str | None:
         # Decoded after the prompt's last token, so that a leading space survives.
-        return tokenizer and tokenizer.decode(given[-1:] + ids).removeprefix(
-            tokenizer.decode(given[-1:])
-        )
+        if tokenizer is None:
+            return None
+        return tokenizer.decode(given[-1:] + ids).removeprefix(tokenizer.decode(given[-1:]))
 
     ids, steps, cache, random = (
         list[int](),

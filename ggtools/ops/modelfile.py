@@ -112,7 +112,7 @@ def _go_template(frame: _Frame) -> str:
 def _caveats(template: ChatTemplate, frame: _Frame) -> list[str]:
     padded = template.render(turns(f" {_MARK} "))
     conditions = {
-        "the template takes no system prompt, so Ollama will leave one out": not frame.around_system,
+        "the template takes no system prompt, so Ollama will drop one": not frame.around_system,
         "the template trims spaces around messages; Ollama will keep them": f" {_MARK} "
         not in padded,
         "the template reads the date, which is fixed at today's here": "strftime_now"

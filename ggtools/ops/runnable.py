@@ -64,7 +64,7 @@ def open_runnable(name: StrPath, lora: StrPath | None = None) -> Runnable:
 def sequences(
     tokenizer: Tokenizer, text: str, count: int, context: int, length: int = SEQUENCE_LENGTH
 ) -> np.ndarray:
-    """Up to `count` ids from the start of a text, in equal sequences that each begin as a prompt does."""
+    """Up to `count` ids from a text's start, in equal sequences that begin as prompts do."""
     ids, before = tokenizer.encode(text[: count * _CHARACTERS_PER_TOKEN]), tokenizer.before
     if not ids:
         raise GGToolsError("the text is empty")

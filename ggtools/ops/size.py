@@ -1,5 +1,6 @@
 """`ggtools size`."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
-from ggtools.files import LocalFile, StrPath
+from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.header import Header
@@ -59,10 +60,8 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
     """The model that convert would write, and those of its tensors that are not parameters."""
     blueprint, tokenizer = draw(config, not config.tied), None
     notes: tuple[str, ...] = ()
-    try:
+    with contextlib.suppress(NoTokenizerError):
         tokenizer = read_tokenizer(folder, config, folder) if folder else None
-    except NoTokenizerError:
-        pass
     if tokenizer is None:
         notes = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
     metadata, _ = metadata_of(blueprint, tokenizer, folder.title if folder else "model")
@@ -105,7 +104,7 @@ def _file_size(model: Checkpoint, mix: Mix) -> int:
 
 
 def size(model: StrPath, context: int | None = None) -> Size:
-    """Sizes and costs, from a config.json, a folder, a hub model or a GGUF file. No weights are read."""
+    """Sizes and costs, from a config.json, a folder, a hub model or a GGUF file's header."""
     if context is not None and context < 1:
         raise GGToolsError(f"the context must be at least 1, not {context}")
     checkpoint, derived = _open(model)

@@ -51,16 +51,25 @@ def _repack(
 
 
 def split(
-    source: StrPath, output: StrPath, max_size: int | str, *, force: bool = False,
-    threads: int | None = None, progress: Progress | None = None,
-) -> Written:  # fmt: skip
+    source: StrPath,
+    output: StrPath,
+    max_size: int | str,
+    *,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Written:
     """Cut a model into numbered parts of at most `max_size`, named after `output`."""
     return _repack(source, output, parse_size(max_size), force, Workers(threads, progress=progress))
 
 
 def merge(
-    first: StrPath, output: StrPath, *, force: bool = False, threads: int | None = None,
+    first: StrPath,
+    output: StrPath,
+    *,
+    force: bool = False,
+    threads: int | None = None,
     progress: Progress | None = None,
-) -> Written:  # fmt: skip
+) -> Written:
     """Join the parts of a model into one file."""
     return _repack(first, output, None, force, Workers(threads, progress=progress))

@@ -38,9 +38,13 @@ def read(checkpoint: Checkpoint, name: str, rows: slice | None = None) -> Floats
 
 
 def save(
-    path: StrPath, tensors: Mapping[str, ArrayLike | Tensor], metadata: Metadata | None = None, *,
-    types: Mapping[str, str] | None = None, force: bool = False,
-) -> Written:  # fmt: skip
+    path: StrPath,
+    tensors: Mapping[str, ArrayLike | Tensor],
+    metadata: Metadata | None = None,
+    *,
+    types: Mapping[str, str] | None = None,
+    force: bool = False,
+) -> Written:
     """Write a GGUF file, or a safetensors file if the name says so.
 
     Arrays become F32 and an opened model's tensors are copied, unless `types` names another type.

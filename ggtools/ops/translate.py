@@ -73,9 +73,13 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
 
 
 def open_model(
-    name: StrPath, *, lora: StrPath | None = None, tokenizer: bool = True, stream: bool = False,
+    name: StrPath,
+    *,
+    lora: StrPath | None = None,
+    tokenizer: bool = True,
+    stream: bool = False,
     glance: bool = False,
-) -> Opened:  # fmt: skip
+) -> Opened:
     place = locate(name, stream)
     if isinstance(place, Folder):
         if lora is None:

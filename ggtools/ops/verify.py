@@ -136,16 +136,24 @@ def _judge_layers(candidate: _Candidate, agreement: Agreement) -> None:
         return
     for layer, error in enumerate(agreement.layer_errors):
         if not error <= _ARITHMETIC_NOISE + _AMPLIFICATION * candidate.noise.get(layer, 0):
-            text = f"layer {layer} is off by {error:.1%} on the source's own input, more than rounding explains"
+            text = (
+                f"layer {layer} is off by {error:.1%} on the source's own input, more than "
+                "rounding explains"
+            )
             candidate.findings.append(Finding(text, layer))
             return
 
 
 def verify_opened(
-    origin: Source | Checkpoint | Runnable, files: Sequence[StrPath], names: Sequence[str], *,
-    text: StrPath | None = None, tokens: int | None = None, threads: int | None = None,
+    origin: Source | Checkpoint | Runnable,
+    files: Sequence[StrPath],
+    names: Sequence[str],
+    *,
+    text: StrPath | None = None,
+    tokens: int | None = None,
+    threads: int | None = None,
     progress: Progress | None = None,
-) -> list[Report]:  # fmt: skip
+) -> list[Report]:
     threads, source = (
         thread_count(threads),
         origin if isinstance(origin, Runnable) else runnable(origin),
@@ -195,10 +203,17 @@ def verify_opened(
 
 
 def rank(
-    source: StrPath, files: Sequence[StrPath], *, text: StrPath | None = None,
-    tokens: int | None = None, lora: StrPath | None = None, plot: StrPath | None = None,
-    force: bool = False, threads: int | None = None, progress: Progress | None = None,
-) -> list[Report]:  # fmt: skip
+    source: StrPath,
+    files: Sequence[StrPath],
+    *,
+    text: StrPath | None = None,
+    tokens: int | None = None,
+    lora: StrPath | None = None,
+    plot: StrPath | None = None,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> list[Report]:
     """Verify several GGUF files, running the source once. The most faithful comes first."""
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
@@ -221,9 +236,15 @@ def rank(
 
 
 def verify(
-    source: StrPath, file: StrPath, *, text: StrPath | None = None, tokens: int | None = None,
-    lora: StrPath | None = None, threads: int | None = None, progress: Progress | None = None,
-) -> Report:  # fmt: skip
+    source: StrPath,
+    file: StrPath,
+    *,
+    text: StrPath | None = None,
+    tokens: int | None = None,
+    lora: StrPath | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
     """Check that a GGUF file, from any converter, computes what its source does."""
     return rank(
         source, [file], text=text, tokens=tokens, lora=lora, threads=threads, progress=progress

@@ -33,9 +33,13 @@ def side_files(folder: Folder, destination: Path) -> list[Output]:
 
 
 def write_all(
-    outputs: Sequence[Output], inputs: Iterable[Path], force: bool, workers: Workers,
-    notes: Iterable[str] = (), folder: Path | None = None,
-) -> Written:  # fmt: skip
+    outputs: Sequence[Output],
+    inputs: Iterable[Path],
+    force: bool,
+    workers: Workers,
+    notes: Iterable[str] = (),
+    folder: Path | None = None,
+) -> Written:
     """With `folder`, the outputs' folders are made as needed, and removed again on failure."""
     needed = {folder, *(output.path.parent for output in outputs)} if folder else set()
     made = sorted(each for each in needed if each and not each.is_dir())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, DType
 from ggtools.errors import GGToolsError
-from ggtools.quant.layouts import LAYOUTS
+from ggtools.quant.layouts import LANES, LAYOUTS
 
 Rows: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.float32]
@@ -21,7 +21,7 @@ Sink: TypeAlias = Callable[[str, DType, int, Rows], None]
 
 ENCODABLE = (*FLOATS, *LAYOUTS)
 
-_LANES = 16
+
 _ROUNDS_TO_INFINITY = {F16: 65520.0, BF16: 2.0**128 - 2.0**119}
 _LARGEST_QUANTIZABLE = 1e9  # Beyond every type's reach, yet too small to overflow the search.
 _NUMPY_TYPES = {
@@ -47,13 +47,13 @@ def naming(tensor: str) -> Iterator[None]:
         raise GGToolsError(f"tensor {tensor} {error}") from None
 
 
-def _kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
+def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
     from ggtools.quant import jit  # Commands that only read headers never load LLVM.
 
     return jit.kernel(module, builder, *arguments)
 
 
-def _empty(rows: int, width: int) -> Rows:
+def aligned_rows(rows: int, width: int) -> Rows:
     """Starts on a cache line: vector stores that straddle two are much slower."""
     raw = np.empty(rows * width + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][: rows * width].reshape(rows, width)
@@ -66,14 +66,14 @@ def _as_float(bits: int) -> float:
 def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
     """Convert between float types; also return the largest magnitude, or NaN."""
     count = rows.size // source.size
-    if spare := -count % _LANES:
+    if spare := -count % LANES:
         padded = np.append(rows, np.zeros(spare * source.size, np.uint8))
         out, peak = _cast(padded[None], source, target)
         return out[0, : count * target.size].reshape(len(rows), -1), peak
     width = rows.shape[1] // source.size * target.size
-    out = rows if source == target else _empty(len(rows), width)
+    out = rows if source == target else aligned_rows(len(rows), width)
     address = 0 if out is rows else out.ctypes.data
-    cast = _kernel("floats", "build_cast")
+    cast = kernel("floats", "build_cast")
     peak = cast(rows.ctypes.data, FLOATS.index(source), count, address, FLOATS.index(target))
     return out, _as_float(peak)
 
@@ -87,9 +87,9 @@ def decode(rows: Rows, dtype: DType) -> Floats:
         return _cast(rows, dtype, F32)[0].view(np.float32)
     if dtype in LAYOUTS:
         blocks = rows.shape[1] // dtype.size
-        out = _empty(len(rows), 4 * blocks * dtype.block).view(np.float32)
-        kernel = _kernel("decode", "build_decode", dtype.name)
-        kernel(rows.ctypes.data, len(rows), blocks, out.ctypes.data)
+        out = aligned_rows(len(rows), 4 * blocks * dtype.block).view(np.float32)
+        run = kernel("decode", "build_decode", dtype.name)
+        run(rows.ctypes.data, len(rows), blocks, out.ctypes.data)
         return out
     if dtype.name in _NUMPY_TYPES:
         with np.errstate(over="ignore"):
@@ -97,7 +97,7 @@ def decode(rows: Rows, dtype: DType) -> Floats:
     if dtype.name in _FP8_TYPES:
         import ml_dtypes
 
-        return rows.view(getattr(ml_dtypes, _FP8_TYPES[dtype.name])).astype(np.float32)
+        return np.asarray(rows.view(getattr(ml_dtypes, _FP8_TYPES[dtype.name])), np.float32)
     return _decode_with_gguf(rows, dtype)
 
 
@@ -146,10 +146,10 @@ def _quantize(
     if columns % target.block or weights.shape != (columns,) or not fits:
         raise ValueError(f"rows of {columns} do not fit {target} or their guidance")
     out = np.empty((len(rows), target.nbytes(columns)), np.uint8)
-    kernel = _kernel(
+    run = kernel(
         "encode", "build_encode", target.name, "nearest" if feedback is None else "feedback"
     )
-    bits = kernel(
+    bits = run(
         rows.ctypes.data, FLOATS.index(source), len(rows), columns // target.block,
         weights.ctypes.data, bool(guidance and guidance.thorough),
         0 if feedback is None else feedback.ctypes.data, out.ctypes.data,
@@ -175,6 +175,18 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
         raise BadValuesError(f"holds {'NaN' if np.isnan(peak) else 'Inf'} values")
     wider = F32 if target == BF16 else BF16
     raise BadValuesError(f"holds the value {peak:.6g}, too large for {target}; {wider} can hold it")
+
+
+def transpose(matrix: np.ndarray) -> np.ndarray:
+    """A contiguous transpose. NumPy's own is several times slower at strides of a power of two."""
+    height, width = matrix.shape
+    if matrix.itemsize != 4 or min(height, width) < LANES or matrix.strides[1] != 4:
+        return np.ascontiguousarray(matrix.copy().T)
+    out = aligned_rows(width, 4 * height).view(matrix.dtype)
+    kernel("floats", "build_transpose")(
+        matrix.ctypes.data, matrix.strides[0], height, width, out.ctypes.data
+    )
+    return out
 
 
 def is_float(dtype: DType) -> bool:

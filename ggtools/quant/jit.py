@@ -63,7 +63,7 @@ def _cache_folder() -> Path:
     digest = hashlib.sha256(
         repr((llvmlite.__version__, llvm.get_process_triple(), _cpu())).encode()
     )
-    for source in (here / "jit.py", here / "layouts.py", *sorted(here.glob("kernels/*.py"))):
+    for source in sorted(here.rglob("*.py")):
         digest.update(source.read_bytes())
     root = os.environ.get("GGTOOLS_CACHE") or platformdirs.user_cache_dir("ggtools")
     return Path(root, digest.hexdigest()[:16])

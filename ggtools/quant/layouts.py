@@ -14,6 +14,9 @@ from typing import Literal
 
 from ggtools.dtypes import DTYPES, DType
 
+LANES = 16
+"""Rows that a kernel works on at once."""
+
 Field = Literal["q", "s", "t", "d", "dmin"]
 
 

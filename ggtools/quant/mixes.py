@@ -92,7 +92,9 @@ _MIXES = (
     Mix("q4_0", 2, "Q4_0", _early_with_imatrix("Q4_1")),
     Mix("iq4_nl", 25, "IQ4_NL", _IQ4),
     Mix("iq4_xs", 30, "IQ4_XS", _IQ4),
-    Mix("q3_k_l", 13, "Q3_K", dict.fromkeys(("attn_v", "ffn_down", "attn_output"), _always("Q5_K"))),
+    Mix("q3_k_l", 13, "Q3_K", {
+        kind: _always("Q5_K") for kind in ("attn_v", "ffn_down", "attn_output")
+    }),
     Mix("q3_k_m", 12, "Q3_K", {
         "attn_v": _when(lambda p: p.i < 2, "Q5_K", "Q4_K"),
         "ffn_down": _when(lambda p: p.i < p.n // 16, "Q5_K", "Q4_K"),

@@ -59,9 +59,14 @@ class _Merged(Tensor):
     """base + scale * left @ right. DoRA then gives each row, or column, a learned length."""
 
     def __init__(
-        self, base: Tensor, left: Tensor, right: Tensor, scale: float, lengths: Tensor | None,
+        self,
+        base: Tensor,
+        left: Tensor,
+        right: Tensor,
+        scale: float,
+        lengths: Tensor | None,
         by_column: bool,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(base.shape, F32, base.origin)
         self.base, self.left, self.right, self.scale = base, left, right, np.float32(scale)
         self.lengths, self.by_column = lengths, by_column
@@ -73,7 +78,8 @@ class _Merged(Tensor):
 
     @cached_property
     def _column_norms(self) -> Floats:
-        return np.sqrt(sum(np.square(self._sum(*rows)).sum(axis=0) for rows in self.chunks()))
+        squares = [np.square(self._sum(*rows)).sum(axis=0) for rows in self.chunks()]
+        return np.asarray(np.sqrt(np.sum(squares, axis=0)))
 
     def read(self, start: int, stop: int) -> Rows:
         with np.errstate(all="ignore"):
@@ -142,9 +148,13 @@ def _read_settings(folder: Folder) -> Settings:
 
 
 def _merge_module(
-    tensors: dict[str, Tensor], name: str, module: str, parts: dict[str, Tensor],
-    settings: Settings, stored_transposed: bool,
-) -> None:  # fmt: skip
+    tensors: dict[str, Tensor],
+    name: str,
+    module: str,
+    parts: dict[str, Tensor],
+    settings: Settings,
+    stored_transposed: bool,
+) -> None:
     base, embedding = tensors[f"{name}.weight"], "lora_embedding_A" in parts
     stem = "lora_embedding_" if embedding else "lora_"
     a, b, lengths = parts.get(stem + "A"), parts.get(stem + "B"), parts.get("lora_magnitude_vector")
@@ -197,7 +207,7 @@ def merge(
         name = names.canonical(
             f"{match['module']}.weight" if match else _WHOLE.sub(".", stored), config.model_type
         )
-        if names.other_part(name) and config.wrapper:
+        if (names.other_part(name) and config.wrapper) or ".original_module." in stored:
             continue
         if (name not in base and name != head) or not is_float(tensor.dtype):
             raise GGToolsError(f"the adapter's {stored} matches no weight of the base model")

@@ -85,11 +85,11 @@ def candidates(pieces: Pieces) -> list[Splitting]:
 
 
 def _unmergeable_words(pieces: Pieces, added: set[str]) -> list[str]:
-    """Tokens that merging their own letters does not give: only for them does ignore_merges matter."""
+    """Tokens that merging their own letters does not give. Only they need ignore_merges."""
     from tokenizers import Tokenizer, models
 
     try:
-        merger = Tokenizer(models.BPE(pieces.ids, [tuple(m.split(" ")) for m in pieces.merges]))
+        merger = Tokenizer(models.BPE(pieces.ids, [m.partition(" ")[::2] for m in pieces.merges]))
     except Exception as error:
         raise GGToolsError(f"the source's tokenizer does not load: {error}") from None
     words = [word for word in pieces.ids if word not in added]

@@ -60,7 +60,8 @@ class Translation:
                     "Call resize_token_embeddings before saving"
                 )
             self.notes.append(
-                f"dropped special tokens that have no embedding: {listing(texts[i] for i in beyond)}"
+                "dropped special tokens that have no embedding: "
+                f"{listing(texts[i] for i in beyond)}"
             )
         self.added = {index: token for index, token in source.added.items() if index < self.rows}
         self.tokens = [texts.get(index) or f"[PAD{index}]" for index in range(self.rows)]
@@ -139,19 +140,17 @@ class Translation:
 
     def _sentencepiece(self, architecture: str) -> None:
         ids = self.source.ids
-        if absent := [text for text in BYTE_TOKENS if ids.get(text, self.rows) >= self.rows]:
-            # Gemma has a plain tab in place of its byte, and llama.cpp looks for that too.
-            if any(chr(int(text[3:5], 16)) not in ids or text >= "<0x80>" for text in absent):
-                raise GGToolsError(
-                    f"llama.cpp needs every byte token, but these are missing: {listing(absent)}"
-                )
+        absent = [text for text in BYTE_TOKENS if ids.get(text, self.rows) >= self.rows]
+        # Gemma has a plain tab in place of its byte, and llama.cpp looks for that too.
+        if any(chr(int(text[3:5], 16)) not in ids or text >= "<0x80>" for text in absent):
+            raise GGToolsError(f"llama.cpp needs every byte token, but lacks {listing(absent)}")
         prefix = self._space_prefix()
         self.types[[ids[text] for text in BYTE_TOKENS if text not in absent]] = TokenType.BYTE
         if self.source.roles.get("unk", self.rows) < self.rows:
             self.types[self.source.roles["unk"]] = TokenType.UNKNOWN
         for index, token in self.added.items():
             if SPACE in token.content and not token.special:
-                # llama.cpp prints these as they stand. Those in the base vocabulary are made by merging.
+                # llama.cpp prints these as they stand. Merging makes those in the base vocabulary.
                 if token.content in self.pieces.ids and self.pieces.scores is None:
                     self.types[index] = TokenType.NORMAL
                 elif (spaced := token.content.replace(SPACE, " ")) not in ids:

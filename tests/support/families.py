@@ -5,22 +5,42 @@ from tests.support.tokenizers_ import save_byte_level, save_sentencepiece
 
 # Eight heads of 32 on two KV heads, and an unusual base: each wrong choice changes the logits.
 COMMON = {
-    "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2,
-    "num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 256,
-    "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None,
-}  # fmt: skip
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
 _SHORT, _LONG = [1 + i / 16 for i in range(16)], [2.0 + i for i in range(16)]
 _ORIGINAL = {"original_max_position_embeddings": 32}
 _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 8}
 _QWEN35 = {
-    "head_dim": 64, "num_hidden_layers": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 8,
-    "rope_parameters": {"rope_theta": 5e5, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
-}  # fmt: skip
+    "head_dim": 64,
+    "num_hidden_layers": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "rope_parameters": {
+        "rope_theta": 5e5,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
 _GEMMA4 = {
-    "head_dim": 32, "global_head_dim": 64, "sliding_window": 8, "vocab_size_per_layer_input": 512,
-    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "pad_token_id": 0,
-}  # fmt: skip
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 8,
+    "vocab_size_per_layer_input": 512,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "pad_token_id": 0,
+}
 
 
 def rope(kind="default", **settings):
@@ -30,34 +50,129 @@ def rope(kind="default", **settings):
 CASES = {
     "llama": ("llama", rope()),
     "llama-tied-mqa": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "llama-biases-head-dim": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64, "num_key_value_heads": 8}),
+    "llama-biases-head-dim": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 64, "num_key_value_heads": 8},
+    ),
     "llama-linear": ("llama", rope("linear", factor=4.0)),
     "llama-yarn": ("llama", rope("yarn", factor=8.0, **_ORIGINAL)),
     "llama-yarn-attention": ("llama", rope("yarn", factor=8.0, attention_factor=1.5, **_ORIGINAL)),
-    "llama-llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL)),
-    "llama-longrope": ("llama", rope("longrope", factor=8.0, short_factor=_SHORT, long_factor=_LONG, **_ORIGINAL)),
+    "llama-llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL),
+    ),
+    "llama-longrope": (
+        "llama",
+        rope("longrope", factor=8.0, short_factor=_SHORT, long_factor=_LONG, **_ORIGINAL),
+    ),
     "llama-dynamic": ("llama", rope("dynamic", factor=2.0)),
     "mistral": ("mistral", {"sliding_window": 128}),
     "mixtral": ("mixtral", {"num_local_experts": 8, "intermediate_size": 256}),
-    "ministral3": ("ministral3", {"head_dim": 32} | rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, beta_fast=8.0, **_ORIGINAL)),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 32}
+        | rope(
+            "yarn",
+            factor=8.0,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            llama_4_scaling_beta=0.3,
+            beta_fast=8.0,
+            **_ORIGINAL,
+        ),
+    ),
     "qwen2": ("qwen2", rope()),
     "qwen3": ("qwen3", {"head_dim": 64} | rope("yarn", factor=4.0, **_ORIGINAL)),
-    "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 256,
+            "norm_topk_prob": True,
+        },
+    ),
     "qwen3.5": ("qwen3_5_text", _QWEN35),
-    "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN35 | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        _QWEN35
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 256,
+            "shared_expert_intermediate_size": 256,
+        },
+    ),
     "gemma": ("gemma", {"head_dim": 64}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 8.0}),
-    "gemma3": ("gemma3_text", _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
-    "gemma4": ("gemma4_text", _GEMMA4 | {"hidden_size_per_layer_input": 64, "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 9.0}),
-    "gemma4-moe": ("gemma4_text", _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256}),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 3,
+            "sliding_window_pattern": 3,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "hidden_size_per_layer_input": 64,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "final_logit_softcapping": 9.0,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 256,
+        },
+    ),
     "phi3": ("phi3", {}),
-    "phi3-longrope-partial": ("phi3", _ORIGINAL | rope("longrope", partial_rotary_factor=0.75, short_factor=_SHORT[:12], long_factor=_LONG[:12], **_ORIGINAL)),
-    "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0, "attention_multiplier": 0.1}),
+    "phi3-longrope-partial": (
+        "phi3",
+        _ORIGINAL
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.75,
+            short_factor=_SHORT[:12],
+            long_factor=_LONG[:12],
+            **_ORIGINAL,
+        ),
+    ),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.5,
+            "logits_scaling": 2.0,
+            "attention_multiplier": 0.1,
+        },
+    ),
     "gpt2": ("gpt2", {"n_inner": 512}),
-    "gpt-oss": ("gpt_oss", {"head_dim": 32, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256} | rope("yarn", factor=8.0, **_ORIGINAL)),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "head_dim": 32,
+            "sliding_window": 8,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 256,
+        }
+        | rope("yarn", factor=8.0, **_ORIGINAL),
+    ),
     "olmo2": ("olmo2", {"tie_word_embeddings": True}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
-}  # fmt: skip
+}
 
 _VISION = {
     "hidden_size": 16,
@@ -68,9 +183,23 @@ _VISION = {
 WRAPPED = {
     "gemma3-wrapped": ("gemma3", "gemma3", _VISION | {"image_size": 32, "patch_size": 16}),
     "gemma4-wrapped": ("gemma4", "gemma4", None),
-    "mistral3-wrapped": ("mistral3", "ministral3", _VISION | {"model_type": "pixtral", "head_dim": 8}),
-    "qwen3.5-wrapped": ("qwen3_5", "qwen3.5", {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 256}),
-}  # fmt: skip
+    "mistral3-wrapped": (
+        "mistral3",
+        "ministral3",
+        _VISION | {"model_type": "pixtral", "head_dim": 8},
+    ),
+    "qwen3.5-wrapped": (
+        "qwen3_5",
+        "qwen3.5",
+        {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 256,
+        },
+    ),
+}
 USES_GELU = ("gemma", "gpt2")
 
 
@@ -95,7 +224,7 @@ def make_config(case, **changes):
 
 
 def randomize(model, seed=0):
-    """Weights large enough that attention is sharp, and norms and biases far from their defaults."""
+    """Weights large enough for sharp attention, and norms and biases far from their defaults."""
     torch = library("torch")
     generator = torch.Generator().manual_seed(seed)
     scalars = [(name, b) for name, b in model.named_buffers() if name.endswith("layer_scalar")]

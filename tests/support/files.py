@@ -50,7 +50,7 @@ def change_weights(folder, change):
 
 
 def read_gguf(path):
-    """Metadata as {key: (value, types)}, and tensors as {name: (data, type)}, by the gguf package."""
+    """By the gguf package: {key: (value, types)} and {name: (data, type)}."""
     reader = gguf.GGUFReader(path)
     keys = {
         k: (f.contents(), f.types) for k, f in reader.fields.items() if not k.startswith("GGUF.")

@@ -73,7 +73,13 @@ def save_sentencepiece(folder, size=512, prefix=True, with_model=True, with_json
         character_coverage=0.98, minloglevel=2, num_threads=1,
     )  # fmt: skip
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    config = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True, "tokenizer_class": "LlamaTokenizer"}
+    config = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "add_bos_token": True,
+        "tokenizer_class": "LlamaTokenizer",
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if with_model:
         (folder / "tokenizer.model").write_bytes(model.getvalue())

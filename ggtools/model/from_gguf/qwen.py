@@ -60,11 +60,21 @@ class Qwen35(Qwen3):
                 self.linear(f"{name}.ssm_{n}", heads, self.width) for n in ("beta", "alpha")
             )
         return DeltaNet(
-            layer, mixed, self.vector(f"{name}.ssm_conv1d.weight", channels, count("ssm.conv_kernel")),
-            gate, alpha, self.vector(f"{name}.ssm_dt.bias", heads), self.vector(f"{name}.ssm_a", heads),
-            beta, self.norm(f"{name}.ssm_norm", size), self.linear(f"{name}.ssm_out", self.width, inner),
-            key_heads, heads, size, dealt_heads=True,
-        )  # fmt: skip
+            layer,
+            mixed,
+            self.vector(f"{name}.ssm_conv1d.weight", channels, count("ssm.conv_kernel")),
+            gate,
+            alpha,
+            self.vector(f"{name}.ssm_dt.bias", heads),
+            self.vector(f"{name}.ssm_a", heads),
+            beta,
+            self.norm(f"{name}.ssm_norm", size),
+            self.linear(f"{name}.ssm_out", self.width, inner),
+            key_heads,
+            heads,
+            size,
+            dealt_heads=True,
+        )
 
 
 class Qwen35Moe(Qwen35):

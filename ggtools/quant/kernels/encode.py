@@ -157,9 +157,15 @@ def build_encode(type_name: str, rounding: str) -> Kernel:
     round_block = _build_rounding(layout, rounding == "feedback")
 
     def encode(
-        source: int, kind: int, rows: int, blocks: int, importance: int, thorough: int,
-        feedback: int, out: int,
-    ) -> int:  # fmt: skip
+        source: int,
+        kind: int,
+        rows: int,
+        blocks: int,
+        importance: int,
+        thorough: int,
+        feedback: int,
+        out: int,
+    ) -> int:
         """Encode `rows` rows of floats, given a positive importance for each column.
 
         Returns the float32 bits of the largest magnitude, or of infinity if a scale

@@ -13,10 +13,12 @@ from ggtools.quant.kernels.simd import (
     inline,
     ints,
     largest,
+    load_columns,
     load_halves,
     load_words,
     maximum,
     minimum,
+    stack,
     store_halves,
     store_words,
     where_ints,
@@ -80,3 +82,19 @@ def build_cast() -> Kernel:
         return int(largest(peak))
 
     return cast
+
+
+def build_transpose() -> Kernel:
+    def transpose(source: int, stride: int, height: int, width: int, out: int) -> int:
+        """Transpose 32-bit items, at least 16 each way. The last tiles overlap their neighbours."""
+        columns = stack(LANES, ints(0))
+        for down in range(0, height, LANES):
+            top = min(down, height - LANES)
+            for across in range(0, width, LANES):
+                left = min(across, width - LANES)
+                load_columns(columns, source + top * stride + 4 * left, stride, LANES - 1)
+                for i in range(LANES):
+                    store_words(out + 4 * ((left + i) * height + top), columns[i])
+        return 0
+
+    return transpose

@@ -19,7 +19,6 @@ from ggtools.quant.kernels.simd import (
     load_float,
     maximum,
     minimum,
-    rint,
     where,
 )
 from ggtools.quant.layouts import Layout

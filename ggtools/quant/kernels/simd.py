@@ -21,7 +21,7 @@ from numba.extending import (
     type_callable,
 )
 
-LANES = 16
+from ggtools.quant.layouts import LANES as LANES
 
 Vector: TypeAlias = Any
 """Sixteen floats, integers or truth values inside a kernel."""
@@ -117,10 +117,15 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 
 for _name, _float, _int in (
-    ("add", "fadd", "add"), ("sub", "fsub", "sub"), ("mul", "fmul", "mul"),
-    ("truediv", "fdiv", "sdiv"), ("and_", None, "and_"), ("or_", None, "or_"),
-    ("lshift", None, "shl"), ("rshift", None, "lshr"),
-):  # fmt: skip
+    ("add", "fadd", "add"),
+    ("sub", "fsub", "sub"),
+    ("mul", "fmul", "mul"),
+    ("truediv", "fdiv", "sdiv"),
+    ("and_", None, "and_"),
+    ("or_", None, "or_"),
+    ("lshift", None, "shl"),
+    ("rshift", None, "lshr"),
+):
     for _spelling in (_name, "i" + _name.rstrip("_")):
         _emitters = _arithmetic(_float) if _float else None, _arithmetic(_int)
         _register(getattr(operator, _spelling), *_emitters)

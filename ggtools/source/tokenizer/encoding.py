@@ -51,7 +51,7 @@ def _post_processor(tokenizer: SourceTokenizer) -> Step:
 
 
 def tokenizer_json(tokenizer: SourceTokenizer) -> dict[str, Any]:
-    """The tokenizer as one tokenizer.json. Added tokens are in the vocabulary too, to fix their ids."""
+    """As one tokenizer.json. Added tokens are in the vocabulary too, which fixes their ids."""
     pieces = tokenizer.pieces
     return {
         "version": "1.0",

@@ -221,7 +221,7 @@ def _read_templates(folder: Folder, config: Settings) -> dict[str, str]:
 
 
 def read_tokenizer(folder: Folder, model: Config, model_folder: Folder) -> SourceTokenizer:
-    """`folder` has the tokenizer's files. It is `model_folder`, unless an adapter brings its own."""
+    """`folder` has the tokenizer's files: `model_folder`, unless an adapter brings its own."""
     config = Settings(folder.json("tokenizer_config.json"), "tokenizer_config.json")
     tokenizer = SourceTokenizer(read_pieces(folder, config, model.model_type))
     _read_added(tokenizer, folder, config)

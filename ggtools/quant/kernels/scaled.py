@@ -1,0 +1,107 @@
+"""Decodes the weights of other quantization libraries: (value - zero) * scale, by groups."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+
+from ggtools.quant.kernels import simd
+from ggtools.quant.kernels.floats import from_half
+from ggtools.quant.kernels.simd import (
+    ADDRESS,
+    FLOATS,
+    I32,
+    INTS,
+    LANES,
+    Kernel,
+    Vector,
+    bits_of,
+    floats,
+    inline,
+    load_float,
+    load_words,
+    store_words,
+    to_floats,
+    where,
+)  # fmt: skip
+from ggtools.quant.scaled import CODE_BITS
+
+
+def _emit_gather(builder: Any, address: Any, indices: Any) -> Any:
+    table = builder.inttoptr(address, ir.FloatType().as_pointer())
+    result = ir.Constant(FLOATS.llvm, ir.Undefined)
+    for lane in map(I32, range(LANES)):
+        item = builder.load(builder.gep(table, [builder.extract_element(indices, lane)]))
+        result = builder.insert_element(result, item, lane)
+    return result
+
+
+_gather = simd.primitive(FLOATS, (ADDRESS, INTS), _emit_gather)
+
+
+def _build_load_codes(bits: int, high_first: bool) -> Kernel:
+    per_byte = 8 // bits
+    shifts = [
+        (per_byte - 1 - i % per_byte if high_first else i % per_byte) * bits for i in range(LANES)
+    ]
+
+    def emit(builder: Any, address: Any) -> Any:
+        data = simd.load(builder, address, ir.VectorType(simd.I8, LANES // per_byte))
+        spread = builder.shuffle_vector(
+            data, data, ir.Constant(INTS.llvm, [i // per_byte for i in range(LANES)])
+        )
+        fields = builder.lshr(builder.zext(spread, INTS.llvm), ir.Constant(INTS.llvm, shifts))
+        return builder.and_(fields, simd.constant((1 << bits) - 1))
+
+    return simd.primitive(INTS, (ADDRESS,), emit)
+
+
+@inline
+def _e4m3(code: Vector, table: int) -> Vector:
+    value = from_half((code & 0x80) << 8 | (code & 0x7F) << 7) * 256
+    return where((code & 0x7F) == 0x7F, math.nan, value)
+
+
+_VALUES = {
+    "I8": inline(lambda code, table: to_floats(code - (code & 0x80) * 2)),
+    "F8_E4M3": _e4m3,
+    "F8_E5M2": inline(lambda code, table: from_half(code << 8)),
+    "TABLE4": inline(lambda code, table: _gather(table, code)),
+}
+_unsigned = inline(lambda code, table: to_floats(code))
+
+
+def build_scaled(kind: str) -> Kernel:
+    bits, value_of = CODE_BITS[kind], _VALUES.get(kind, _unsigned)
+    load_codes = _build_load_codes(bits, high_first=kind == "TABLE4")
+
+    def scaled(
+        codes: int,
+        stride: int,
+        rows: int,
+        columns: int,
+        table: int,
+        zeros: int,
+        scales: int,
+        group_count: int,
+        groups: int,
+        run: int,
+        out: int,
+    ) -> int:
+        """Groups are `run` consecutive columns or, if `run` is 0, listed for each in `groups`."""
+        for row in range(rows):
+            row_zeros, row_scales = zeros + 4 * row * group_count, scales + 4 * row * group_count
+            group, left = 0, run
+            for column in range(0, columns, LANES):
+                if run:
+                    zero = floats(load_float(row_zeros + 4 * group))
+                    scale = floats(load_float(row_scales + 4 * group))
+                    group, left = (group + 1, run) if left == LANES else (group, left - LANES)
+                else:
+                    listed = load_words(groups + 4 * column)
+                    zero, scale = _gather(row_zeros, listed), _gather(row_scales, listed)
+                value = value_of(load_codes(codes + row * stride + column * bits // 8), table)
+                store_words(out + 4 * (row * columns + column), bits_of((value - zero) * scale))
+        return 0
+
+    return scaled

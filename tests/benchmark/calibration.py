@@ -1,0 +1,153 @@
+"""Calibrated quantization, beside llama-imatrix and llama-quantize."""
+
+import json
+import sysconfig
+from pathlib import Path
+
+import ggtools
+from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
+from tests.benchmark.quality import show
+from tests.support import oracles
+
+_MODULES = ("argparse", "difflib", "zipfile", "statistics", "threading", "calendar")
+
+
+def code_text(bench):
+    """The second text: excerpts of Python's standard library."""
+    library, path = Path(sysconfig.get_paths()["stdlib"]), bench.work / "python.txt"
+    path.write_text(
+        "".join((library / f"{name}.py").read_text("utf-8")[4000:9000] for name in _MODULES),
+        "utf-8",
+    )
+    return path
+
+
+def calibration_cost(bench):
+    """Times both routes, and keeps their files for `calibration_quality`."""
+
+    def kept(timing, name):
+        bench.out.replace(bench.work / name)
+        return timing
+
+    lossless, folder = bench.lossless(LARGE), bench.folder(LARGE)
+    ggtools.convert(bench.folder("GPT-2"), bench.out, calibrate="quick", force=True)  # Compiles.
+    first_step = bench.their_conversion(LARGE)
+    measuring = kept(bench.run_imatrix(LARGE, 32), f"{LARGE}-imatrix-32.gguf")
+    quantizing = kept(
+        bench.quantize(lossless, "q4_k_m", bench.imatrix(LARGE, 32)), f"{LARGE}-q4_k_m-32.gguf"
+    )
+    route, short_route = (
+        first_step + step + quantizing for step in (measuring, bench.run_imatrix(LARGE, 1, 256))
+    )
+    table(
+        f"The cost of calibrating {LARGE} as q4_k_m",
+        "",
+        "time",
+        "peak memory",
+        "times faster than the peer",
+    )
+    row("Peer: convert, llama-imatrix on 32 chunks, llama-quantize", route, route.memory, "")
+    row("The same on 256 tokens", short_route, short_route.memory, "")
+    for method in ("quick", "best"):
+        timing = kept(
+            bench.convert(folder, "--calibrate", method, repeats=3 if method == "quick" else 1),
+            f"{LARGE}-q4_k_m-{method}.gguf",
+        )
+        against_short = f" ({timing.against(short_route)} on as few tokens)" * (method == "quick")
+        row(f"`--calibrate {method}`", timing, timing.memory, timing.against(route) + against_short)
+
+
+def generation_speed(file):
+    output = oracles.run(
+        "llama-bench", "-m", file, "-t", THREADS, "-p", 0, "-n", 32, "-r", 2, "-o", "json"
+    ).stdout
+    return json.loads(output)[0]["avg_ts"]
+
+
+def calibration_quality(bench):
+    texts, points = (bench.evaluation_text, code_text(bench)), {}
+    table(
+        "KL divergence after calibration",
+        "model",
+        "mix",
+        "method",
+        "size",
+        "WikiText-2",
+        "against the peer",
+        "Python code",
+        "against the peer",
+    )
+    for model, mix in [
+        (LARGE, "q4_k_m"),
+        (LARGE, "q3_k_m"),
+        *((name, "q4_k_m") for name in MODELS if name != LARGE),
+    ]:
+        files = {"peer": bench.their_quant(model, mix, 32)}
+        for method in ("norms", "quick", "best") if model == LARGE else ("quick", "best"):
+            files[method] = bench.keep(
+                f"{model}-{mix}-{method}.gguf",
+                lambda model=model, mix=mix, method=method: ggtools.convert(
+                    bench.folder(model), bench.out, mix, calibrate=method, force=True
+                ),
+            )
+        for method, file in files.items():
+            cells = []
+            for text in texts[: 1 if method == "norms" else 2]:
+                kl, peer = bench.kl(model, file, text), bench.kl(model, files["peer"], text)
+                cells += [show(kl), f"{kl[0] / peer[0] - 1:+.0%}" * (method != "peer")]
+            row(
+                model,
+                f"`{mix}`",
+                method,
+                f"{file.stat().st_size / 1e6:,.1f} MB",
+                *cells,
+                *[""] * (4 - len(cells)),
+            )
+            if model == LARGE:
+                points.setdefault(method, []).append(
+                    (file.stat().st_size / 1e6, *bench.kl(model, file))
+                )
+    plot(points, bench.work / "calibration.png")
+
+
+def generation(bench):
+    table("Generation in llama.cpp, tokens a second", "mix", "peer's file", "`best`")
+    for mix in ("q4_k_m", "q3_k_m"):
+        row(
+            f"`{mix}`",
+            *(
+                f"{generation_speed(bench.work / f'{LARGE}-{mix}-{kind}.gguf'):.1f}"
+                for kind in (32, "best")
+            ),
+        )
+
+
+def plot(points, path):
+    from matplotlib.figure import Figure
+
+    labels = {
+        "peer": "llama-imatrix + llama-quantize",
+        "norms": "ggtools, plain",
+        "quick": "ggtools, quick",
+        "best": "ggtools, best",
+    }
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for method, series in points.items():
+        axes.errorbar(
+            *zip(*series, strict=True),
+            fmt="s--" if method == "peer" else "o-",
+            capsize=3,
+            label=labels[method],
+        )
+    ticks = [0.01, 0.02, 0.05, 0.1, 0.2]
+    axes.set(
+        xlabel="file size (MB)",
+        ylabel="KL divergence on WikiText-2",
+        yscale="log",
+        title=f"{LARGE} at the sizes of q3_k_m and q4_k_m",
+    )
+    axes.set_yticks(ticks, map(str, ticks))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)

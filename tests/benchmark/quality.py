@@ -1,0 +1,78 @@
+"""Weight error and KL divergence, beside llama-quantize's files."""
+
+from collections import defaultdict
+
+import ggtools
+from ggtools.checks.weights import Sums, measure
+from ggtools.quant.mixes import MIXES
+from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
+
+
+def show(kl):
+    return f"{kl[0]:.4f} ± {kl[1]:.4f}"
+
+
+def ours(bench, model, mix, **options):
+    return ggtools.convert(bench.folder(model), bench.out, mix, force=True, **options).files[0].path
+
+
+def error_by_type(source, file):
+    tensors = {name: t for name, t in ggtools.open(file).tensors.items() if t.dtype.quantized}
+    reference, totals = ggtools.open(source).tensors, defaultdict(Sums)
+    for tensor, sums in zip(
+        tensors.values(),
+        measure([(reference[n], t) for n, t in tensors.items()], THREADS, None),
+        strict=True,
+    ):
+        totals[tensor.dtype.name] += sums
+    return {name: sums.relative_error for name, sums in totals.items()}
+
+
+def default_search(bench):
+    """The default, which takes importance from the norms, against none at all."""
+    table(
+        "q4_k_m with and without importance from the norms",
+        "model",
+        "`--calibrate`",
+        "RMSE over llama-quantize's",
+        "KL divergence",
+        "llama-quantize",
+    )
+    for model in MODELS:
+        source, theirs = bench.lossless(model), bench.their_quant(model, "q4_k_m")
+        expected = error_by_type(source, theirs)
+        for method in ("none", "norms"):
+            file = ours(bench, model, "q4_k_m", calibrate=method)
+            ratios = ", ".join(
+                f"{name} {error / expected[name]:.3f}"
+                for name, error in sorted(error_by_type(source, file).items())
+            )
+            row(model, method, ratios, show(bench.kl(model, file)), show(bench.kl(model, theirs)))
+
+
+def every_mix(bench):
+    quantized = [name for name in MIXES if "f16" not in name and name != "f32"]
+    for model, mixes, chunks in (
+        ("GPT-2", quantized, 32),
+        (LARGE, ["q4_k_m", "q3_k_m", "q2_k"], 8),
+    ):
+        table(
+            f"KL divergence on {model}",
+            "mix",
+            "ggtools",
+            "llama-quantize",
+            "with an imatrix",
+            "llama-quantize",
+        )
+        for mix in mixes:
+            cells = []
+            for used in (0, chunks):
+                theirs, imatrix = (
+                    bench.their_quant(model, mix, used),
+                    bench.imatrix(model, used) if used else None,
+                )
+                cells += [
+                    show(bench.kl(model, file))
+                    for file in (ours(bench, model, mix, imatrix=imatrix), theirs)
+                ]
+            row(f"`{mix}`", *cells)

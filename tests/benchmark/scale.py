@@ -1,0 +1,108 @@
+"""Speed and memory across families, source formats and sizes, on random weights."""
+
+import json
+import os
+import shutil
+
+import ggtools
+from tests.benchmark import synthetic
+from tests.benchmark.harness import LARGE, THREADS, ggtools_command, row, table
+from tests.benchmark.speed import warm_up
+from tests.support.places import SAMPLES
+
+_SIZES = {
+    "vocab_size": 49152,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 12,
+}
+_EXPERTS = {
+    "num_local_experts": 16,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 4,
+}
+FAMILIES = {
+    "Llama": ({"model_type": "llama"}, None),
+    "Qwen3.5": ({"model_type": "qwen3_5_text"}, None),
+    "Qwen3.5-MoE": (
+        {"model_type": "qwen3_5_moe_text", "num_experts": 48, "num_hidden_layers": 4},
+        None,
+    ),
+    "Gemma 4": (
+        {"model_type": "gemma4_text", "vocab_size_per_layer_input": 49152, "num_hidden_layers": 10},
+        None,
+    ),
+    "Ministral 3": ({"model_type": "ministral3"}, None),
+    "gpt-oss, BF16": ({"model_type": "gpt_oss"} | _EXPERTS, None),
+    "gpt-oss, MXFP4": ({"model_type": "gpt_oss"} | _EXPERTS, "MXFP4"),
+    **{f"Llama, {name}": ({"model_type": "llama"}, name) for name in synthetic.PACKINGS},
+}
+
+
+class _Table:
+    """Rows that give each model's time for a weight as a multiple of the first row's."""
+
+    def __init__(self, bench, title):
+        self.bench, self.first = bench, None
+        table(title, "model", "weights", "time", "ns a weight", "against the first", "peak memory")
+
+    def add(self, label, folder, **options):
+        os.sync()
+        timing = self.bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", **options)
+        count = ggtools.open(self.bench.out).parameters
+        self.first = self.first or timing.seconds / count
+        row(
+            label,
+            f"{count / 1e9:.2f} G",
+            timing,
+            f"{1e9 * timing.seconds / count:.2f}",
+            f"{timing.seconds / count / self.first:.2f}",
+            timing.memory,
+        )
+
+
+def families(bench):
+    warm_up(bench)
+    rows = _Table(bench, "Families and quantized sources to q4_k_m")
+    for label, (config, packing) in FAMILIES.items():
+        folder = synthetic.save(bench.work / "synthetic", _SIZES | config, packing)
+        bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", repeats=1)  # Compiles.
+        rows.add(label, folder)
+    shutil.rmtree(folder)
+
+
+def scale(bench):
+    folder, config = (
+        bench.work / "synthetic",
+        json.loads((SAMPLES / "configs" / "dense-25b.json").read_text()),
+    )
+    warm_up(bench, bench.folder(LARGE) / "model.safetensors")
+    rows = _Table(bench, "Scale")
+    rows.add(LARGE, bench.folder(LARGE))
+    rows.add(
+        "50,688 expert tensors in 200 shards",
+        synthetic.save(folder, synthetic.many_experts(66, 256), shard_size=33_750_000),
+    )
+    print(
+        f"({len(ggtools.open(folder).tensors):,} tensors in {len(ggtools.open(folder).files)} "
+        "shards)"
+    )
+    rows.add(
+        "dense-25b's shapes, 4 layers", synthetic.save(folder, config | {"num_hidden_layers": 4})
+    )
+    rows.add(
+        "dense-25b whole, sparse shards, 1 GB cap",
+        synthetic.save(folder, config, shard_size=5 * 10**9, sparse=True),
+        repeats=1,
+        memory=10**9,
+    )
+    file = bench.out.replace(bench.work / "dense-25b.gguf")
+    check = bench.time(
+        ggtools_command("verify", folder, file, "--threads", THREADS), memory=4 * 10**9
+    )
+    print(f"\n`verify` of that file under a 4 GB cap: {check}, peak {check.memory}.")
+    file.unlink()
+    shutil.rmtree(folder)

@@ -75,7 +75,7 @@ def test_gradients_match_finite_differences(tiny, case):
         for step in 3e-3 * random.normal(size=(3, *x.shape)).astype("f4"):
             change = np.vdot(g, layer(x + step, Run(ids, 1)) - layer(x - step, Run(ids, 1))) / 2
             assert np.vdot(gradient, step) == pytest.approx(
-                change, abs=3e-5 * np.linalg.norm(gradient)
+                change, abs=3e-5 * float(np.linalg.norm(gradient))
             )
 
 

@@ -24,15 +24,21 @@ class Tolerance:
     gain: float
     floor: float
     """An absolute RMS error that is always allowed: float16 scales underflow on tiny weights."""
+    spill: float = 0.0
+    """Allowed in any segment, as a share of nearby rows: feedback moves error into small rows."""
 
 
-def tolerance(dtype: DType) -> Tolerance:
+def tolerance(dtype: DType, in_layer: bool = False) -> Tolerance:
     """Honest quantizers give about 2.4 / 2**bits. A wrong row gives 1.4, and a blank one 1."""
     if dtype.quantized:
         usual = 2.4 / 2**dtype.bits
         # Least squares shrinks weights a little, and weights already on a grid round alike.
         gain = usual * (0.15 + usual) + min(usual / 2, 0.004)
-        return Tolerance(min(2 * usual, 0.85), min(3.5 * usual, 0.92), gain, 6e-5)
+        # With an importance matrix, a block whose columns matter little may be far worse.
+        # Only Q8_0 never uses one.
+        segment = 0.1 if usual < 0.01 else 0.7 if usual < 0.2 else 0.92
+        spill = min(3 * usual, 0.6) * in_layer
+        return Tolerance(min(2 * usual, 0.85), segment, gain, 6e-5, spill)
     rounding = {BF16: 2.0**-8, F16: 2.0**-11}.get(dtype, 1e-5)
     return Tolerance(rounding, rounding, rounding, 2.0**-24 if dtype == F16 else 1e-30)
 
@@ -65,17 +71,19 @@ def _measure(a: Floats, b: Floats, allowed: Tolerance, first_row: int) -> Sums:
         error = (b - a).reshape(len(a), -1, length)
         a = a.reshape(error.shape)
         aa, ae, ee = np.vecdot(a, a), np.vecdot(a, error), np.vecdot(error, error)
-        scale = np.maximum(aa, aa.mean(axis=1, keepdims=True))
-        bad = np.flatnonzero(
-            ~(ee <= allowed.segment**2 * scale + length * allowed.floor**2).all(axis=1)
-        )
+        limit = allowed.segment**2 * np.maximum(aa, aa.mean(axis=1, keepdims=True))
+        limit = np.maximum(limit, allowed.spill**2 * aa.mean()) + length * allowed.floor**2
+        bad = np.flatnonzero(~(ee <= limit).all(axis=1))
         totals = [float(each.sum(dtype=np.float64)) for each in (aa, ae, ee)]
     first_bad = first_row + bad[0] if len(bad) else math.inf
     return Sums(totals[0], totals[1], totals[2], len(bad), first_bad)
 
 
 def measure(
-    pairs: Sequence[tuple[Tensor, Tensor]], threads: int, progress: Progress | None
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    threads: int,
+    progress: Progress | None,
+    tolerances: Sequence[Tolerance] = (),
 ) -> list[Sums]:
     """Compare tensors of equal shape, a few rows at a time."""
     pieces: list[dict[int, Sums]] = [{} for _ in pairs]
@@ -92,8 +100,9 @@ def measure(
     def compare(job: tuple[int, int, int]) -> None:
         index, *rows = job
         first, second = pairs[index]
+        allowed = tolerances[index] if tolerances else tolerance(second.origin)
         pieces[index][rows[0]] = _measure(
-            first.values(*rows), second.values(*rows), tolerance(second.origin), rows[0]
+            first.values(*rows), second.values(*rows), allowed, rows[0]
         )
 
     for_each(compare, jobs(), threads)
@@ -141,7 +150,10 @@ def check_weights(
     """The faults, and for each layer the largest error that is honest rounding."""
     unique = list({(pair.source.tensor, pair.file.tensor): pair for pair in pairs}.values())
     results = measure(
-        [(pair.source.tensor, pair.file.tensor) for pair in unique], threads, progress
+        [(pair.source.tensor, pair.file.tensor) for pair in unique],
+        threads,
+        progress,
+        [tolerance(pair.file.tensor.origin, pair.layer is not None) for pair in unique],
     )
     findings: list[Finding] = []
     noise: dict[int | None, float] = {}

@@ -5,8 +5,8 @@ import sysconfig
 from pathlib import Path
 
 import ggtools
-from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
-from tests.benchmark.quality import show
+from tests.benchmark.harness import LARGE, MODELS, THREADS, ggtools_command, row, table
+from tests.benchmark.quality import ours, show
 from tests.support import oracles
 
 _MODULES = ("argparse", "difflib", "zipfile", "statistics", "threading", "calendar")
@@ -48,13 +48,17 @@ def calibration_cost(bench):
     )
     row("Peer: convert, llama-imatrix on 32 chunks, llama-quantize", route, route.memory, "")
     row("The same on 256 tokens", short_route, short_route.memory, "")
-    for method in ("quick", "best"):
-        timing = kept(
-            bench.convert(folder, "--calibrate", method, repeats=3 if method == "quick" else 1),
-            f"{LARGE}-q4_k_m-{method}.gguf",
-        )
-        against_short = f" ({timing.against(short_route)} on as few tokens)" * (method == "quick")
-        row(f"`--calibrate {method}`", timing, timing.memory, timing.against(route) + against_short)
+    quick = kept(bench.convert(folder, "--calibrate", "quick"), f"{LARGE}-q4_k_m-quick.gguf")
+    row(
+        "`--calibrate quick`",
+        quick,
+        quick.memory,
+        f"{quick.against(route)} ({quick.against(short_route)} on as few tokens)",
+    )
+    names = bench.work / f"{LARGE}-{{quant}}-best.gguf"
+    options = ["--calibrate", "best", "--quant", "q4_k_m,q3_k_m", "--threads", THREADS, "--force"]
+    best = bench.time(ggtools_command("convert", folder, names, *options))
+    row("`--calibrate best`, writing `q3_k_m` as well", best, best.memory, best.against(route))
 
 
 def generation_speed(file):
@@ -84,15 +88,12 @@ def calibration_quality(bench):
     ]:
         files = {"peer": bench.their_quant(model, mix, 32)}
         for method in ("norms", "quick", "best") if model == LARGE else ("quick", "best"):
-            files[method] = bench.keep(
-                f"{model}-{mix}-{method}.gguf",
-                lambda model=model, mix=mix, method=method: ggtools.convert(
-                    bench.folder(model), bench.out, mix, calibrate=method, force=True
-                ),
-            )
+            files[method] = ours(bench, model, mix, method)
         for method, file in files.items():
             cells = []
-            for text in texts[: 1 if method == "norms" else 2]:
+            for text in texts[
+                : 1 if method == "norms" or (method, mix) == ("quick", "q3_k_m") else 2
+            ]:
                 kl, peer = bench.kl(model, file, text), bench.kl(model, files["peer"], text)
                 cells += [show(kl), f"{kl[0] / peer[0] - 1:+.0%}" * (method != "peer")]
             row(

@@ -12,8 +12,11 @@ def show(kl):
     return f"{kl[0]:.4f} ± {kl[1]:.4f}"
 
 
-def ours(bench, model, mix, **options):
-    return ggtools.convert(bench.folder(model), bench.out, mix, force=True, **options).files[0].path
+def ours(bench, model, mix, method="norms", imatrix=None):
+    """Our file. It is kept, so empty the work folder of these after changing an encoder."""
+    options = {"calibrate": method, "imatrix": imatrix, "force": True}
+    name = f"{model}-{mix}-{'imatrix' if imatrix else method}.gguf"
+    return bench.keep(name, lambda: ggtools.convert(bench.folder(model), bench.out, mix, **options))
 
 
 def error_by_type(source, file):
@@ -42,7 +45,7 @@ def default_search(bench):
         source, theirs = bench.lossless(model), bench.their_quant(model, "q4_k_m")
         expected = error_by_type(source, theirs)
         for method in ("none", "norms"):
-            file = ours(bench, model, "q4_k_m", calibrate=method)
+            file = ours(bench, model, "q4_k_m", method)
             ratios = ", ".join(
                 f"{name} {error / expected[name]:.3f}"
                 for name, error in sorted(error_by_type(source, file).items())

@@ -124,7 +124,9 @@ def _read_roles(tokenizer: SourceTokenizer, named: dict[str, object]) -> None:
 
 def _listed_ids(settings: Settings, key: str) -> list[int]:
     value = settings.values.get(key)
-    return [value] if type(value) is int else settings.items(key, int)
+    if isinstance(value, list) or value is None:
+        return settings.items(key, int)
+    return [settings.count(key, least=-100)]  # Some configs write -1 for "none".
 
 
 def _read_stops(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> None:

@@ -1,5 +1,6 @@
 """The command line: parse, call one function, print. Exit status 1 is "differs", 2 "bad input"."""
 
+import gc
 import io
 import os
 import signal
@@ -40,6 +41,7 @@ def main() -> None:
     """Convert, quantize, verify and inspect GGUF and safetensors models."""
     # We make our own threads. OpenBLAS's would only take time to start and then sit idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # Headers make many small objects and no cycles.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -179,13 +179,12 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
 
 def transpose(matrix: np.ndarray) -> np.ndarray:
     """A contiguous transpose. NumPy's own is several times slower at strides of a power of two."""
-    height, width = matrix.shape
-    if matrix.itemsize != 4 or min(height, width) < LANES or matrix.strides[1] != 4:
-        return np.ascontiguousarray(matrix.copy().T)
-    out = aligned_rows(width, 4 * height).view(matrix.dtype)
-    kernel("floats", "build_transpose")(
-        matrix.ctypes.data, matrix.strides[0], height, width, out.ctypes.data
-    )
+    (height, width), (stride, size) = matrix.shape, matrix.strides
+    if size != matrix.itemsize or size not in (2, 4) or height < LANES or width * size < 4 * LANES:
+        return np.ascontiguousarray(matrix.T)
+    out = aligned_rows(width, size * height).view(matrix.dtype)
+    run = kernel("floats", "build_transpose")
+    run(matrix.ctypes.data, stride, height, width, size, out.ctypes.data)
     return out
 
 

@@ -31,6 +31,9 @@ def calibration_cost(bench):
 
     lossless, folder = bench.lossless(LARGE), bench.folder(LARGE)
     ggtools.convert(bench.folder("GPT-2"), bench.out, calibrate="quick", force=True)  # Compiles.
+    bench.their_conversion("GPT-2")  # Brings torch into the page cache.
+    for path in (lossless, folder / "model.safetensors"):
+        bench.floor(path, 0)
     first_step = bench.their_conversion(LARGE)
     measuring = kept(bench.run_imatrix(LARGE, 32), f"{LARGE}-imatrix-32.gguf")
     quantizing = kept(

@@ -123,6 +123,7 @@ def small_models(bench):
         "3,072 small experts": experts
     }
     warm_up(bench, *(folder / "model.safetensors" for folder in folders.values()))
+    bench.their_conversion("SmolLM2-135M")  # Brings torch into the page cache.
     table("Smaller models to q4_k_m", "model", "ggtools", "llama.cpp", "times faster")
     for name, folder in folders.items():
         ours = bench.convert(folder, "--quant", "q4_k_m", repeats=5)

@@ -85,16 +85,21 @@ def build_cast() -> Kernel:
 
 
 def build_transpose() -> Kernel:
-    def transpose(source: int, stride: int, height: int, width: int, out: int) -> int:
-        """Transpose 32-bit items, at least 16 each way. The last tiles overlap their neighbours."""
-        columns = stack(LANES, ints(0))
+    def transpose(source: int, stride: int, height: int, width: int, size: int, out: int) -> int:
+        """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours."""
+        words, tile_width = stack(LANES, ints(0)), 4 * LANES // size
         for down in range(0, height, LANES):
             top = min(down, height - LANES)
-            for across in range(0, width, LANES):
-                left = min(across, width - LANES)
-                load_columns(columns, source + top * stride + 4 * left, stride, LANES - 1)
+            for across in range(0, width * size, 4 * LANES):
+                left = min(across // size, width - tile_width)
+                load_columns(words, source + top * stride + size * left, stride, LANES - 1)
+                corner = out + size * (left * height + top)
                 for i in range(LANES):
-                    store_words(out + 4 * ((left + i) * height + top), columns[i])
+                    if size == 4:
+                        store_words(corner + 4 * i * height, words[i])
+                    else:
+                        store_halves(corner + 4 * i * height, words[i])
+                        store_halves(corner + (4 * i + 2) * height, words[i] >> 16)
         return 0
 
     return transpose

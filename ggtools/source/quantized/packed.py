@@ -15,12 +15,11 @@ _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # The field of a word that holds each of
 def _unpack_rows(words: Tensor, start: int, stop: int, bits: int, awq: bool = False) -> np.ndarray:
     """Rows `start` to `stop`, a byte each, from words that each hold several rows' fields."""
     per_word = 32 // bits
-    data = words.read(start // per_word, -(-stop // per_word))
-    planes = np.ascontiguousarray(data.reshape(len(data), -1, 4).swapaxes(1, 2))
+    data = words.read(start // per_word, -(-stop // per_word)).view("<u4")
     out = np.empty((len(data), per_word, words.columns), np.uint8)
     for row, field in enumerate(_AWQ_FIELDS if awq else range(per_word)):
-        byte, shift = divmod(field * bits, 8)
-        np.bitwise_and(planes[:, byte] >> shift, (1 << bits) - 1, out=out[:, row])
+        out[:, row] = data >> field * bits
+    out &= (1 << bits) - 1
     return out.reshape(-1, words.columns)[start % per_word :][: stop - start]
 
 

@@ -2,8 +2,11 @@
 
 import datetime
 import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,6 +16,25 @@ if TYPE_CHECKING:
     import jinja2
 
 MAX_PROMPT_CHARACTERS = 1 << 22
+MAX_STEPS = 2_000_000
+_LARGEST_FACTOR = 10_000
+
+
+@contextmanager
+def _bounded_steps() -> Iterator[None]:
+    """The sandbox limits what a template can reach, not how long it runs."""
+    steps, previous = itertools.count(), sys.gettrace()
+
+    def trace(*_: object) -> Any:
+        if next(steps) > MAX_STEPS:
+            raise TimeoutError(f"it takes over {MAX_STEPS:,} steps")
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 @functools.cache
@@ -29,10 +51,19 @@ def _environment() -> "jinja2.Environment":
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
+    class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+        intercepted_binops = frozenset(("*", "**"))
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            sizes = [len(side) if isinstance(side, str | list) else side for side in (left, right)]
+            if max(map(abs, sizes)) > _LARGEST_FACTOR:
+                raise OverflowError(f"it applies {operator} to more than {_LARGEST_FACTOR:,}")
+            return super().call_binop(context, operator, left, right)
+
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
@@ -67,10 +98,11 @@ class ChatTemplate:
             "add_generation_prompt": prompt_reply,
         }
         try:
-            for piece in template.generate(messages=messages, **names):
-                if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
-                    raise OverflowError(f"it writes over {MAX_PROMPT_CHARACTERS:,} characters")
-                pieces.append(piece)
+            with _bounded_steps():
+                for piece in template.generate(messages=messages, **names):
+                    if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+                        raise OverflowError(f"it writes over {MAX_PROMPT_CHARACTERS:,} characters")
+                    pieces.append(piece)
         except Exception as error:  # A template can raise anything.
             raise GGToolsError(f"the chat template failed: {error}") from None
         return "".join(pieces)

@@ -16,6 +16,7 @@ from ggtools.errors import GGToolsError, file_errors
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 100_000_000
+MAX_JSON_DEPTH = 64
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -81,15 +82,32 @@ class LocalFile(File):
         return out
 
 
+def _too_deep(value: object) -> bool:
+    """Vocabularies and other long lists are skipped: their readers check every item's type."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        groups = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        ]
+        level = [item for group in groups if len(group) < 10_000 for item in group]
+    return bool(level)
+
+
 def parse_json(data: bytes | str, origin: str) -> dict[str, Any]:
     """A JSON object, or an error that says where `origin` is broken."""
     try:
         value = json.loads(data)
+        if _too_deep(value):
+            raise RecursionError
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise GGToolsError(f"{origin} is not valid JSON: {error.msg} ({place})") from None
     except RecursionError:
-        raise GGToolsError(f"{origin} is nested too deeply") from None
+        raise GGToolsError(
+            f"{origin} is nested too deeply: the limit is {MAX_JSON_DEPTH}"
+        ) from None
     except ValueError as error:
         raise GGToolsError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -210,7 +210,7 @@ class _RecentMatrices:
 
     def __init__(self) -> None:
         self.kept: dict[tuple[Tensor, int], np.ndarray] = {}
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     def matrix(self, tensor: Tensor, index: int) -> np.ndarray:
         with self.lock:

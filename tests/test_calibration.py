@@ -169,6 +169,11 @@ def test_a_budget_is_met_and_filled(out, size):
     assert 0.99 * size <= out.stat().st_size <= size
 
 
+def test_a_float_mix_in_a_calibrated_ladder_stays_what_it_is(out):
+    files = ggtools.convert(MINI, out.with_name("{quant}"), "f16,q4_k", calibrate="best").files
+    assert {tensor.type for tensor in files[0].tensors} == {"F16", "F32"}
+
+
 def test_budgets_beyond_either_end(out):
     result = cli("convert", MINI, out, "--bits", 2)
     assert_refused(result, "smallest possible")

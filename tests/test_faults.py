@@ -351,6 +351,8 @@ def test_bom_crlf_letter_case_and_an_ascii_locale_change_nothing(sample, out, un
 def test_broken_json_is_refused_with_file_and_line(sample, refused):
     (sample / "tokenizer_config.json").write_text('{\n"a": 1,\n}')
     refused("tokenizer_config.json", "line")
+    (sample / "config.json").write_text('{"a":' * 100 + "1" + "}" * 100)
+    refused("config.json", "nested too deeply")
 
 
 @pytest.mark.parametrize(

@@ -97,14 +97,14 @@ def hub(tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 
-    def run(*arguments):
+    def run(*arguments, **variables):
         script = (
             "from ggtools.formats import hub; hub.FIRST_PAUSE_SECONDS = 0; from "
             "ggtools.cli import main; main()"
         )
         done = subprocess.run(
             [sys.executable, "-c", script, *arguments],
-            env=environment,
+            env=environment | variables,
             capture_output=True,
             text=True,
             check=False,
@@ -128,6 +128,8 @@ def test_only_the_needed_files_are_downloaded(hub, out, expected):
     assert hub.run("convert", REPO, out, "--quant", "q4_k").returncode == 0
     assert out.read_bytes() == expected
     assert {name for name, _ in hub.sent} == {path.name for path in MINI.iterdir()}
+    hub.gated = True
+    assert hub.run("verify", REPO, out, HF_HUB_OFFLINE="1").returncode == 0
 
 
 def test_streaming_survives_faults_and_stores_no_weights(hub, out, expected, tmp_path):

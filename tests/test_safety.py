@@ -103,6 +103,13 @@ def test_a_second_run_at_the_same_output_is_refused(out):
     assert ggtools.verify(MINI, out).kl < 1e-6
 
 
+def test_every_output_of_a_ladder_is_claimed(out):
+    ladder = paused("convert", MINI, out.with_name("{quant}.gguf"), "--quant", "q4_k_m,q8_0")
+    assert_refused(cli("convert", MINI, out.with_name("q8_0.gguf")), "another run")
+    ladder.communicate("\n")
+    assert names(out.parent) == ["q4_k_m.gguf", "q8_0.gguf"]
+
+
 def test_a_file_that_appears_meanwhile_is_not_replaced(out):
     process = paused("convert", MINI, out)
     out.write_text("someone else's")

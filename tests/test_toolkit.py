@@ -352,3 +352,27 @@ def test_chat_templates_run_in_a_sandbox(sample):
         "{{ messages.__class__.__mro__[1].__subclasses__() }}"
     )
     assert_refused(cli("generate", sample, "hi", "--chat"), "unsafe")
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    for template, words in ((endless, "steps"), ("{{ 'a' * 9999999999 }}", "more than 10,000")):
+        (sample / "chat_template.jinja").write_text(template)
+        assert_refused(cli("generate", sample, "hi", "--chat"), words)
+
+
+def test_version_1_of_our_own_key_is_read_and_a_later_one_is_refused(model, tmp_path):
+    stored = (
+        '{"version":%d,"model_type":"mistral","config":{"sliding_window":64},'
+        '"tokenizer":{"lstrip":[2],"normalizers":[{"type":"NFC"}],"ignore_merges":false,'
+        '"pre_tokenizers":[{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":true}]}}'
+    )
+    ggtools.edit(model, set={"ggtools.source": stored % 1}, in_place=True)
+    ggtools.export(model, back := tmp_path / "back")
+    config, tokenizer = (
+        json.loads((back / f"{n}.json").read_text("utf-8")) for n in ("config", "tokenizer")
+    )
+    assert (config["model_type"], config["sliding_window"]) == ("mistral", 64)
+    assert (tokenizer["normalizer"], tokenizer["added_tokens"][2]["lstrip"]) == (
+        {"type": "NFC"},
+        True,
+    )
+    ggtools.edit(model, set={"ggtools.source": stored % 2}, in_place=True)
+    assert_refused(cli("export", model, tmp_path / "later"), "newer ggtools")

@@ -183,6 +183,14 @@ def test_a_lost_stop_token_fails(sample, out):
     assert "will not stop at '<|im_start|>'" in ggtools.verify(sample, out).faults[0]
 
 
+def test_a_bos_that_the_source_itself_disputes_is_no_fault(sample, out):
+    change_json(sample / "tokenizer_config.json", add_bos_token=True)
+    assert "BOS is not added" in ggtools.convert(sample, out).notes[0]
+    ggtools.edit(out, set={PREFIX + "add_bos_token": True}, in_place=True)
+    report = ggtools.verify(sample, out)
+    assert report.ok and "add_bos_token" in report.limits[0]
+
+
 def test_a_setting_that_was_silently_dropped_fails(sample, out):
     ggtools.convert(sample, out)
     change_json(sample / "config.json", hidden_act="gelu")
@@ -198,6 +206,12 @@ def test_a_file_that_fails_never_gets_its_name(sample, out, monkeypatch):
     assert result.status == 1
     assert "attn_q.weight" in result.out
     assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
+
+
+def test_a_file_without_a_tokenizer_verifies_whatever_the_sources_is(sample, out):
+    change_json(sample / "tokenizer.json", lambda t: t["model"].update(type="Unigram"))
+    assert_refused(cli("convert", sample, out), "Unigram")
+    assert "no tokenizer" in cli("convert", sample, out, "--no-tokenizer", "--verify").out
 
 
 def test_bad_input_is_status_2(good, out, tmp_path):

@@ -12,7 +12,12 @@ from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, spelled_s
 from ggtools.model.from_gguf.tokenizer import NOT_LOWER, NOT_UPPER, RuntimeTokenizer
 from ggtools.source.tokenizer import Added, SourceTokenizer
 from ggtools.source.tokenizer.encoding import SourceEncoder
-from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, merges_by_score
+from ggtools.source.tokenizer.pieces import (
+    ESCAPE_SPACES,
+    PREPEND_SPACE,
+    merges_by_score,
+    scores_by_merge,
+)
 
 HARD_TEXTS = (
     "Hello world, and welcome.",
@@ -48,11 +53,8 @@ def _within_reach(source: SourceTokenizer, stripping: set[str]) -> SourceTokeniz
         )
         pieces.normalizers, pieces.pre_tokenizers = [PREPEND_SPACE] * prefixed + [ESCAPE_SPACES], []
         if pieces.scores is None:
-            made = dict.fromkeys(merge.replace(" ", "") for merge in pieces.merges)
-            ranks = {text: -rank for rank, text in enumerate(made)}
-            pieces.scores = [
-                ranks.get(source.texts.get(i, ""), -len(made)) for i in range(max(source.texts) + 1)
-            ]
+            texts = (source.texts.get(index, "") for index in range(max(source.texts) + 1))
+            pieces.scores = scores_by_merge(pieces.merges, texts)
         pieces.merges = merges_by_score(
             {t: i for t, i in pieces.ids.items() if source.ids.get(t) == i}, pieces.scores
         )
@@ -156,6 +158,10 @@ class TokenCheck:
         source, file = self.source, self.file
         if file.model == "gemma4" and not source.before:
             yield runtime_limit("llama.cpp always adds BOS for Gemma 4")
+        elif source.disputed_bos and file.before == [source.roles.get("bos")] != source.before:
+            yield runtime_limit(
+                "the file adds BOS, as add_bos_token says but tokenizer.json does not"
+            )
         elif source.before != file.before:
             yield Finding(
                 f"texts start with ids {source.before} in the source but {file.before} in the "

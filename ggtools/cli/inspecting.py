@@ -45,7 +45,7 @@ def _show_summary(result: "Dump") -> None:
             ("bits per weight", f"{result.bits_per_weight:.2f}"),
         ]
     )
-    say(f"\nmetadata ({len(result.metadata)} keys)".strip())
+    say(f"metadata ({len(result.metadata)} keys)")
     table([(name, key.type, show_value(key)) for name, key in result.metadata.items()], indent="  ")
     say(f"tensors ({len(result.tensors)})")
 

@@ -34,7 +34,7 @@ _NUMBERS = {
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/\\]*$)")
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/\\]*$)")
 
 
 class _Parser:
@@ -186,7 +186,7 @@ def read(file: File, sibling: Callable[[str], File]) -> Checkpoint:
     count = opened.get("split.count", 1)
     if count in (0, 1):
         parts = [opened]
-    elif (match := _PART.search(file.name)) and int(match[2]) == count:
+    elif (match := PART.search(file.name)) and int(match[2]) == count:
         before, after = file.name[: match.start()], file.name[match.end() :]
         names = (part_name(before, index, count) + after for index in range(int(count)))
         parts = [opened if name == file.name else read_file(sibling(name)) for name in names]

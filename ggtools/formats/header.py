@@ -1,12 +1,16 @@
 """A GGUF model's settings, read with the strictness of llama.cpp's loader."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint, Strings, Value, plain
+from ggtools.formats.gguf import alignment
+from ggtools.tensors import Stored
 
+_LONGEST_NAME = 63
 _REQUIRED: Any = object()
 
 
@@ -27,6 +31,24 @@ def type_name(value: Value) -> str:
         if isinstance(value, Strings)
         else "[ARRAY]"
     )
+
+
+def container_problems(checkpoint: Checkpoint) -> list[str]:
+    """What the format allows, but llama.cpp's reader does not."""
+    problems = [
+        f"key {k} nests arrays" for k, v in checkpoint.metadata.items() if isinstance(v, list)
+    ]
+    for name in checkpoint.tensors:
+        if len(name.encode(errors="replace")) > _LONGEST_NAME:
+            problems.append(f"the name {name} is over {_LONGEST_NAME} bytes")
+    stored = [(name, t) for name, t in checkpoint.tensors.items() if isinstance(t, Stored)]
+    for (_, first), (name, second) in itertools.pairwise(stored if checkpoint.files else ()):
+        end = first.offset + first.nbytes
+        if first.file is second.file and second.offset != end + -end % alignment(
+            checkpoint.metadata
+        ):
+            return [*problems, f"tensor {name} does not directly follow the one listed before it"]
+    return problems
 
 
 class Header:

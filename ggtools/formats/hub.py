@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ggtools.errors import GGToolsError
 from ggtools.files import File, LocalFile
-from ggtools.formats.folder import Folder
+from ggtools.formats.folder import Folder, LocalFolder
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.5
@@ -96,3 +96,14 @@ class HubFolder(Folder):
                 return HubFile(f"{self.name}/{name}", size, url)
             path = hub.hf_hub_download(self.name, name, revision=self.revision)
         return LocalFile.at(path)
+
+
+def open_hub_model(repo: str, stream: bool) -> Folder:
+    if not hub.constants.HF_HUB_OFFLINE:
+        return HubFolder(repo, stream)
+    with _hub_errors(repo):
+        repos = hub.scan_cache_dir().repos
+    cached = [each for known in repos if known.repo_id == repo for each in known.revisions]
+    if not cached:
+        raise GGToolsError(f"{repo} is not a local path, and HF_HUB_OFFLINE finds no cached copy")
+    return LocalFolder(max(cached, key=lambda each: each.last_modified).snapshot_path)

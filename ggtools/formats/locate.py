@@ -32,7 +32,7 @@ def locate(source: StrPath, stream: bool = False) -> Folder | LocalFile:
         return LocalFile.at(source)
     from ggtools.formats import hub  # Slow to import, and local work never needs it.
 
-    return hub.HubFolder(str(source), stream)
+    return hub.open_hub_model(str(source), stream)
 
 
 def read_checkpoint(place: Folder | LocalFile) -> Checkpoint:
@@ -59,3 +59,8 @@ def open_gguf(path: StrPath) -> Checkpoint:
 
 def local_paths(checkpoint: Checkpoint) -> list[Path]:
     return [file.path for file in checkpoint.files if isinstance(file, LocalFile)]
+
+
+def input_paths(place: Folder | LocalFile, checkpoint: Checkpoint) -> list[Path]:
+    """Every local file that belongs to an opened model."""
+    return local_paths(checkpoint) + (place.paths() if isinstance(place, Folder) else [place.path])

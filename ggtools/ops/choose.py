@@ -8,9 +8,10 @@ import numpy as np
 
 from ggtools.dtypes import DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
+from ggtools.files import LocalFile, StrPath
+from ggtools.formats import imatrix, recipe
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.header import Header
-from ggtools.formats.imatrix import Importance
 from ggtools.patterns import matching
 from ggtools.pipeline.plan import Entry
 from ggtools.quant.codec import ENCODABLE, Guidance, is_float
@@ -54,33 +55,33 @@ def forced_types(model: Checkpoint, rules: Mapping[str, str]) -> dict[str, DType
     return forced
 
 
-def recipe_types(model: Checkpoint, types: Mapping[str, str], origin: object) -> dict[str, DType]:
+def recipe_types(model: Checkpoint, path: StrPath) -> dict[str, DType]:
+    types = recipe.read(LocalFile.at(path))
     if unknown := sorted(types.keys() - set(quantizable(model))):
-        raise GGToolsError(
-            f"{origin} is for another model: this one cannot quantize {listing(unknown)}"
-        )
+        raise GGToolsError(f"{path} is for another model: this one has no {listing(unknown)}")
     kept = {name: model.tensors[name].dtype for name in types}
     return {n: kept[n] if t.upper() == kept[n].name else find_type(t) for n, t in types.items()}
 
 
-def guidance_from(
-    model: Checkpoint, entries: Mapping[str, Importance], origin: object
+def imatrix_guidance(
+    model: Checkpoint, path: StrPath, notes: list[str]
 ) -> dict[str, list[Guidance]]:
     """An importance matrix, checked against the model."""
-    weights = {}
-    for name in quantizable(model):
-        if name in entries:
-            tensor = model.tensors[name]
-            shape = tensor.shape[0] if len(tensor.shape) > 2 else 1, tensor.columns
-            if entries[name].sums.size != shape[0] * shape[1]:
-                raise GGToolsError(
-                    f"{origin} is for another model: it has {entries[name].sums.size} values "
-                    f"for {name}, which needs {shape[0] * shape[1]}"
-                )
-            weights[name] = list(map(Guidance, entries[name].means().reshape(shape)))
-    if not weights:
-        raise GGToolsError(f"{origin} is for another model: it names none of this one's tensors")
-    return weights
+    entries, names, guidance = imatrix.read(LocalFile.at(path)), quantizable(model), {}
+    for name in filter(entries.__contains__, names):
+        tensor, count = model.tensors[name], entries[name].sums.size
+        experts = tensor.shape[0] if len(tensor.shape) > 2 else 1
+        if count != experts * tensor.columns:
+            raise GGToolsError(
+                f"{path} is for another model: it has {count} values "
+                f"for {name}, which needs {experts * tensor.columns}"
+            )
+        guidance[name] = list(map(Guidance, entries[name].means().reshape(experts, -1)))
+    if not guidance:
+        raise GGToolsError(f"{path} is for another model: it names none of this one's tensors")
+    if absent := [name for name in names if name.startswith("blk.") and name not in guidance]:
+        notes.append(f"{path} has no entry for {listing(absent, 3)}; they get the usual search")
+    return guidance
 
 
 def _traits(model: Checkpoint, has_imatrix: bool) -> Traits:
@@ -137,19 +138,6 @@ def choose_types(
     ]
     check_requantizing(model, changed, choices)
     return types, {name: dtype for name, dtype in wanted.items() if types[name] != dtype}
-
-
-def entries_of(
-    model: Checkpoint, types: Mapping[str, DType], guidance: Mapping[str, Sequence[Guidance]]
-) -> list[Entry]:
-    return [
-        Entry.copy(name, tensor)
-        if types[name] == tensor.dtype and tensor.dtype not in FLOATS
-        else Entry(
-            name, tensor, types[name], guidance.get(name, ()) if types[name].quantized else ()
-        )
-        for name, tensor in model.tensors.items()
-    ]
 
 
 def with_file_type(metadata: Metadata, mix: Mix | None, entries: Sequence[Entry]) -> Metadata:

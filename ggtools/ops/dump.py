@@ -10,17 +10,15 @@ import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
-from ggtools.formats import gguf
 from ggtools.formats.checkpoint import Checkpoint, Value, plain
 from ggtools.formats.folder import Folder
-from ggtools.formats.header import Header, UnloadableError, type_name
+from ggtools.formats.header import Header, UnloadableError, container_problems, type_name
 from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
-from ggtools.tensors import Stored, Tensor
+from ggtools.tensors import Tensor
 
 SHOWN_ITEMS = 8
-_LONGEST_NAME = 63
 
 
 @dataclass(frozen=True)
@@ -108,27 +106,6 @@ def _stats(tensor: Tensor, threads: int) -> Stats:
     )
 
 
-def _container_problems(checkpoint: Checkpoint) -> list[str]:
-    problems = [
-        f"key {key} nests arrays"
-        for key, value in checkpoint.metadata.items()
-        if isinstance(value, list)
-    ]
-    problems += [
-        f"the name {name} is over {_LONGEST_NAME} bytes"
-        for name in checkpoint.tensors
-        if len(name.encode(errors="replace")) > _LONGEST_NAME
-    ]
-    stored = [(name, t) for name, t in checkpoint.tensors.items() if isinstance(t, Stored)]
-    for (_, first), (name, second) in itertools.pairwise(stored):
-        end = first.offset + first.nbytes
-        if first.file is second.file and second.offset != end + -end % gguf.alignment(
-            checkpoint.metadata
-        ):
-            return [*problems, f"tensor {name} does not directly follow the one listed before it"]
-    return problems
-
-
 def load_problems(checkpoint: Checkpoint) -> list[str]:
     """What would stop llama.cpp loading a GGUF file as a model."""
     if checkpoint.get("general.type", "model") != "model":
@@ -140,7 +117,7 @@ def load_problems(checkpoint: Checkpoint) -> list[str]:
         has_tokenizer,
     )
 
-    problems, unchecked = _container_problems(checkpoint), []
+    problems, unchecked = container_problems(checkpoint), []
 
     def check_tokenizer() -> None:
         if (

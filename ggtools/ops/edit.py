@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,15 @@ from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, plain
-from ggtools.formats.folder import INDEX, Folder, LocalFolder
+from ggtools.formats.folder import INDEX, SINGLE, Folder, LocalFolder
 from ggtools.formats.keys import typed_value
-from ggtools.formats.locate import local_paths, locate, read_checkpoint
+from ggtools.formats.locate import input_paths, locate, read_checkpoint
 from ggtools.formats.tokens import PREFIX, TEMPLATE
 from ggtools.ops.dump import load_problems
 from ggtools.ops.written import Written, copies, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
-from ggtools.pipeline.plan import Output, lay_out
+from ggtools.pipeline.plan import Output, lay_out, shard_index
 
 
 def _check_change(key: str, metadata: Metadata) -> None:
@@ -37,58 +37,63 @@ def _check_change(key: str, metadata: Metadata) -> None:
             )
 
 
-def _gguf_outputs(
-    model: Checkpoint, changes: Metadata, removed: Sequence[str], output: Path | None
-) -> list[Output]:
-    """The metadata is in the first part, so in place only that is rewritten."""
+def _edited(metadata: Metadata, changes: Metadata, removed: Sequence[str]) -> Metadata:
+    return {key: value for key, value in metadata.items() if key not in removed} | changes
+
+
+def _edit_gguf(
+    model: Checkpoint, settings: Mapping[str, object], removed: Sequence[str], output: Path | None
+) -> tuple[list[Output], list[str]]:
+    """The outputs, and warnings of any harm. In place, only the first part is rewritten."""
+    architecture = str(model.get("general.architecture"))
+    changes = dict(typed_value(*item, model.metadata, architecture) for item in settings.items())
+    edited = dataclasses.replace(
+        model, metadata=_edited(model.metadata, changes, removed), files=()
+    )
+    for key in changes:
+        _check_change(key, edited.metadata)
     parts = [gguf.read_file(file) for file in model.files]
     if len(parts) > 1 and "general.alignment" in (*changes, *removed):
         raise GGToolsError("general.alignment cannot be changed in a split model; merge it first")
     outputs = []
     for index, part in enumerate(parts if output else parts[:1]):
-        metadata = part.metadata if index else _edited(part.metadata, changes, removed)
-        path = output or Path(part.name).resolve()
+        path = output or Path(part.name)
         if output and len(parts) > 1:
-            path = output.with_name(
-                gguf.part_name(output.name.removesuffix(".gguf"), index, len(parts)) + ".gguf"
-            )
+            stem = gguf.part_name(output.name.removesuffix(".gguf"), index, len(parts))
+            path = output.with_name(f"{stem}.gguf")
+        metadata = part.metadata if index else _edited(part.metadata, changes, removed)
         outputs.append(lay_out(path, "gguf", metadata, copies(part)))
-    return outputs
+    problems = load_problems(edited)
+    earlier = load_problems(model) if problems else []
+    return outputs, [problem for problem in problems if problem not in earlier]
 
 
-def _safetensors_outputs(
+def _edit_safetensors(
+    model: Checkpoint, changes: Metadata, removed: Sequence[str], rename: Callable[[Path], Path]
+) -> list[Output]:
+    """Every shard has metadata of its own."""
+    return [
+        lay_out(
+            rename(Path(p.name)), "safetensors", _edited(p.metadata, changes, removed), copies(p)
+        )
+        for p in map(safetensors.read_file, model.files)
+    ]
+
+
+def _edit_folder(
     place: Folder | LocalFile,
     model: Checkpoint,
     changes: Metadata,
     removed: Sequence[str],
-    output: Path | None,
+    folder: Path,
 ) -> list[Output]:
-    """Every shard has metadata of its own. For more than one file, `output` is a folder."""
-    single = isinstance(place, LocalFile) and place in model.files
-    outputs = []
-    for part in map(safetensors.read_file, model.files if changes or removed or output else ()):
-        path = (
-            Path(part.name)
-            if output is None
-            else output
-            if single
-            else output / Path(part.name).name
-        )
-        outputs.append(
-            lay_out(path, "safetensors", _edited(part.metadata, changes, removed), copies(part))
-        )
-    if output and not single:
-        has_index = isinstance(place, LocalFile) or INDEX in place
-        for index in (
-            [place if isinstance(place, LocalFile) else place.open(INDEX)] if has_index else []
-        ):
-            outputs.insert(0, Output(output / Path(index.name).name, index.content(), index.size))
-        outputs += side_files(place, output) if isinstance(place, Folder) else []
+    """The shards in a new folder, with their index and whatever else makes them a model."""
+    outputs = _edit_safetensors(model, changes, removed, lambda path: folder / path.name)
+    if isinstance(place, Folder):
+        outputs += side_files(place, folder)
+    if outputs[0].path.name != SINGLE:
+        outputs.insert(0, shard_index(folder / INDEX, outputs))
     return outputs
-
-
-def _edited(metadata: Metadata, changes: Metadata, removed: Sequence[str]) -> Metadata:
-    return {key: value for key, value in metadata.items() if key not in removed} | changes
 
 
 def edit(
@@ -119,38 +124,24 @@ def edit(
     if template is not None:
         ChatTemplate(template).check()
 
-    notes, folder = [], None
+    outputs: list[Output] = []
+    notes: list[str] = []
+    changes: Metadata = {key: str(value) for key, value in (set or {}).items()}
+    folder = target if model.format == "safetensors" and place not in model.files else None
     if model.format == "gguf":
-        architecture = str(model.get("general.architecture"))
-        changes = dict(
-            typed_value(*item, model.metadata, architecture) for item in (set or {}).items()
-        )
-        changes |= {} if template is None else {TEMPLATE: template}
-        edited = dataclasses.replace(model, metadata=_edited(model.metadata, changes, remove))
-        for key in changes:
-            _check_change(key, edited.metadata)
-        outputs = _gguf_outputs(model, changes, remove, target)
-        if "general.alignment" not in (*changes, *remove) and (problems := load_problems(edited)):
-            notes = [problem for problem in problems if problem not in load_problems(model)]
-    else:
-        changes = {key: str(value) for key, value in (set or {}).items()}
-        outputs = _safetensors_outputs(place, model, changes, remove, target)
-        folder = None if place in model.files else target
-        if template is not None:
-            if not isinstance(place, Folder):
-                raise GGToolsError(
-                    "a safetensors file holds no chat template; name the model's folder"
-                )
-            path = (target or Path(source)) / "chat_template.jinja"
-            outputs = [each for each in outputs if each.path != path] + [
-                Output.of_text(path, template)
-            ]
-    inputs = (
-        []
-        if in_place
-        else local_paths(model) + (place.paths() if isinstance(place, Folder) else [place.path])
-    )
+        settings = {**(set or {}), **({} if template is None else {TEMPLATE: template})}
+        outputs, notes = _edit_gguf(model, settings, remove, target)
+    elif folder:
+        outputs = _edit_folder(place, model, changes, remove, folder)
+    elif changes or remove:
+        outputs = _edit_safetensors(model, changes, remove, lambda path: target or path)
+    if model.format == "safetensors" and template is not None:
+        if not isinstance(place, Folder):
+            raise GGToolsError("a safetensors file holds no chat template; name the model's folder")
+        written = Output.of_text((target or Path(source)) / "chat_template.jinja", template)
+        outputs = [each for each in outputs if each.path != written.path] + [written]
+
+    inputs = [] if in_place else input_paths(place, model)
     inputs += [Path(chat_template)] if chat_template else []
-    return write_all(
-        outputs, inputs, force or in_place, Workers(threads, progress=progress), notes, folder
-    )
+    workers = Workers(threads, progress=progress)
+    return write_all(outputs, inputs, force or in_place, workers, notes, folder)

@@ -1,6 +1,5 @@
 """`ggtools size`."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -17,13 +16,12 @@ from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.model import from_gguf
 from ggtools.model.attention import Attention
 from ggtools.ops import choose
+from ggtools.ops.job import Job
 from ggtools.ops.translate import draw, metadata_of
-from ggtools.pipeline.plan import lay_out
 from ggtools.quant.mixes import MIXES, Mix
 from ggtools.source.config import Config
 from ggtools.source.loading import read_config
 from ggtools.source.tokenizer import read_tokenizer
-from ggtools.source.tokenizer.pieces import NoTokenizerError
 from ggtools.tensors import Placeholder, Tensor
 
 _SHARES = {
@@ -58,13 +56,15 @@ class Size:
 
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
     """The model that convert would write, and those of its tensors that are not parameters."""
-    blueprint, tokenizer = draw(config, not config.tied), None
-    notes: tuple[str, ...] = ()
-    with contextlib.suppress(NoTokenizerError):
-        tokenizer = read_tokenizer(folder, config, folder) if folder else None
-    if tokenizer is None:
-        notes = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
-    metadata, _ = metadata_of(blueprint, tokenizer, folder.title if folder else "model")
+    blueprint, title = draw(config, not config.tied), folder.title if folder else "model"
+    metadata, _ = metadata_of(blueprint, None, title)
+    notes: tuple[str, ...] = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
+    if folder:
+        try:
+            metadata, _ = metadata_of(blueprint, read_tokenizer(folder, config, folder), title)
+            notes = ()
+        except GGToolsError as error:
+            notes += (str(error),)
     tensors: dict[str, Tensor] = blueprint.constants | {
         r.target: Placeholder(r.shape, F32) for r in blueprint.rules
     }
@@ -96,11 +96,8 @@ def _attention_layers(part: object) -> Iterator[Attention]:
 
 
 def _file_size(model: Checkpoint, mix: Mix) -> int:
-    types, _ = choose.choose_types(model, mix, choose.Choices(requantize=True))
-    entries = choose.entries_of(model, types, {})
-    return lay_out(
-        Path(), "gguf", choose.with_file_type(model.metadata, mix, entries), entries
-    ).size
+    types = choose.choose_types(model, mix, choose.Choices(requantize=True))
+    return Job(model, Path(), mix, *types).size
 
 
 def size(model: StrPath, context: int | None = None) -> Size:

@@ -8,7 +8,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import INDEX, SINGLE, Folder
-from ggtools.formats.locate import local_paths, locate, read_checkpoint
+from ggtools.formats.locate import input_paths, locate, read_checkpoint
 from ggtools.ops.written import Written, copies, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
@@ -46,8 +46,7 @@ def _repack(
     notes = [*model.notes, *oversized(outputs, limit)]
     if folder and isinstance(place, Folder):
         outputs += side_files(place, folder)
-    inputs = local_paths(model) + (place.paths() if isinstance(place, Folder) else [place.path])
-    return write_all(outputs, inputs, force, workers, notes, folder)
+    return write_all(outputs, input_paths(place, model), force, workers, notes, folder)
 
 
 def split(

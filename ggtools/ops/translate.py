@@ -74,9 +74,9 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
 
 def open_model(
     name: StrPath,
-    *,
     lora: StrPath | None = None,
     tokenizer: bool = True,
+    *,
     stream: bool = False,
     glance: bool = False,
 ) -> Opened:

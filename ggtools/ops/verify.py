@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,7 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import encode_value
-from ggtools.formats.header import Header, UnloadableError
+from ggtools.formats.header import Header, UnloadableError, container_problems
 from ggtools.formats.locate import open_gguf
 from ggtools.model import from_gguf
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, UnknownSplittingError, has_tokenizer
@@ -65,7 +65,6 @@ class Report:
 class _Candidate:
     checkpoint: Checkpoint
     findings: list[Finding] = field(default_factory=list)
-    model: Model | None = None
     comparison: Comparison | None = None
     noise: dict[int | None, float] = field(default_factory=dict)
     agreement: Agreement | None = None
@@ -112,11 +111,9 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
 
 def _without_spare_rows(source: Runnable, rows: int) -> Model:
     """Other converters drop embedding rows that have no token."""
-    model, tokenizer = source.model, source.tokenizer
-    if (
-        not isinstance(tokenizer, SourceEncoder)
-        or not len(tokenizer.tokenizer.pieces.ids) <= rows < model.embedding.tensor.rows
-    ):
+    model = source.model
+    tokenizer = source.tokenizer if rows < model.embedding.tensor.rows else None
+    if not isinstance(tokenizer, SourceEncoder) or rows < len(tokenizer.tokenizer.pieces.ids):
         return model
     embedding, head = (
         Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.weight)
@@ -144,62 +141,72 @@ def _judge_layers(candidate: _Candidate, agreement: Agreement) -> None:
             return
 
 
+def _compare_statically(
+    source: Runnable,
+    candidate: _Candidate,
+    text: str | None,
+    threads: int,
+    progress: Progress | None,
+) -> None:
+    """Settings, weights and the tokenizer: everything but the forward pass."""
+    try:
+        for problem in container_problems(candidate.checkpoint):
+            raise UnloadableError(problem)
+        model = from_gguf.build(candidate.checkpoint)
+        about_tokens = _check_tokens(source, candidate.checkpoint, text)
+    except UnloadableError as error:
+        candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
+        return
+    comparison = Comparison(_without_spare_rows(source, model.embedding.tensor.rows), model)
+    about_weights, candidate.noise = check_weights(comparison.pairs, threads, progress)
+    candidate.comparison = comparison
+    candidate.findings += comparison.findings + about_weights + about_tokens
+
+
+def _test_ids(
+    source: Runnable, group: list[_Candidate], text: str | None, count: int
+) -> np.ndarray:
+    comparisons = [each.comparison for each in group if each.comparison]
+    context = min(each.exact_context for each in comparisons)
+    takes_text = text is not None or any(has_tokenizer(Header(each.checkpoint)) for each in group)
+    if takes_text and source.tokenizer:
+        text = _PROMPT * (1 + count // 48) if text is None else text
+        return sequences(source.tokenizer, text, count, context)
+    if text is not None:
+        raise GGToolsError("--text needs a source with a tokenizer")
+    rows = comparisons[0].file.embedding.tensor.rows
+    return np.random.default_rng(0).integers(rows, size=(1, min(count, context)))
+
+
 def verify_opened(
     origin: Source | Checkpoint | Runnable,
-    files: Sequence[StrPath],
-    names: Sequence[str],
+    files: Mapping[str, StrPath],
     *,
     text: StrPath | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Report]:
-    threads, source = (
-        thread_count(threads),
-        origin if isinstance(origin, Runnable) else runnable(origin),
-    )
+    """`files` maps the name to report to the path to read."""
+    threads = thread_count(threads)
+    source = origin if isinstance(origin, Runnable) else runnable(origin)
     sample = None if text is None else LocalFile.at(text).text()
-    contenders, runs = (
-        [_Candidate(open_gguf(file)) for file in files],
-        dict[int, list[_Candidate]](),
-    )
-    for candidate in contenders:
-        try:
-            model = from_gguf.build(candidate.checkpoint)
-            candidate.findings += _check_tokens(source, candidate.checkpoint, sample)
-        except UnloadableError as error:
-            candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
-            continue
-        reference = _without_spare_rows(source, model.embedding.tensor.rows)
-        candidate.model, candidate.comparison = model, Comparison(reference, model)
-        with computing():
-            faults, candidate.noise = check_weights(candidate.comparison.pairs, threads, progress)
-        candidate.findings[:0] = candidate.comparison.findings + faults
-        if _outline(reference) == _outline(model):
-            runs.setdefault(model.embedding.tensor.rows, []).append(candidate)
-
     count = tokens or (DEFAULT_TOKENS if sample is None else DEFAULT_TEXT_TOKENS)
-    for rows, group in runs.items():
-        context = min(each.comparison.exact_context for each in group if each.comparison)
-        if source.tokenizer:
-            ids = sequences(
-                source.tokenizer,
-                _PROMPT * (1 + count // 48) if sample is None else sample,
-                count,
-                context,
-            )
-        elif sample is None:
-            ids = np.random.default_rng(0).integers(rows, size=(1, min(count, context)))
-        else:
-            raise GGToolsError("--text needs a source with a tokenizer")
-        models = [each.model for each in group if each.model]
-        with computing():
-            agreements = compare_logits(
-                _without_spare_rows(source, rows), models, ids, threads, progress
-            )
-        for candidate, agreement in zip(group, agreements, strict=True):
-            _judge_layers(candidate, agreement)
-    return [candidate.report(name) for candidate, name in zip(contenders, names, strict=True)]
+    contenders = [_Candidate(open_gguf(file)) for file in files.values()]
+    # Files run together unless they keep different numbers of spare embedding rows.
+    groups: dict[tuple[int, ...], list[_Candidate]] = {}
+    with computing():
+        for candidate in contenders:
+            _compare_statically(source, candidate, sample, threads, progress)
+            if (pair := candidate.comparison) and _outline(pair.source) == _outline(pair.file):
+                groups.setdefault(_outline(pair.file), []).append(candidate)
+        for group in groups.values():
+            pairs = [each.comparison for each in group if each.comparison]
+            ids, models = _test_ids(source, group, sample, count), [each.file for each in pairs]
+            agreements = compare_logits(pairs[0].source, models, ids, threads, progress)
+            for candidate, agreement in zip(group, agreements, strict=True):
+                _judge_layers(candidate, agreement)
+    return [candidate.report(name) for candidate, name in zip(contenders, files, strict=True)]
 
 
 def rank(
@@ -219,11 +226,10 @@ def rank(
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
     picture = None if plot is None else Plot(plot, inputs, force)
-    names = [str(file) for file in files]
+    named = {str(file): file for file in files}
     reports = verify_opened(
         open_runnable(source, lora),
-        files,
-        names,
+        named,
         text=text,
         tokens=tokens,
         threads=threads,

@@ -100,12 +100,16 @@ def lay_out_parts(
     parts = [part(index, len(groups), group) for index, group in enumerate(groups)]
     if form == "gguf":
         return parts
-    index = {
-        "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
-        "weight_map": {entry.name: each.path.name for each in parts for entry in each.entries},
-    }
     name = f"{path.name.removesuffix('.safetensors')}.safetensors.index.json"
-    return [Output.of_text(path.with_name(name), json.dumps(index, indent=2) + "\n"), *parts]
+    return [shard_index(path.with_name(name), parts), *parts]
+
+
+def shard_index(path: Path, shards: Sequence[Output]) -> Output:
+    index = {
+        "metadata": {"total_size": sum(e.nbytes for shard in shards for e in shard.entries)},
+        "weight_map": {e.name: shard.path.name for shard in shards for e in shard.entries},
+    }
+    return Output.of_text(path, json.dumps(index, indent=2) + "\n")
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ggtools.errors import GGToolsError, file_errors, listing
+from ggtools.formats.gguf import PART
 from ggtools.pipeline.plan import Output
 
 
@@ -82,7 +83,9 @@ def staged(outputs: Sequence[Output], inputs: Iterable[Path], force: bool) -> It
     if len({os.path.abspath(path) for path in paths}) < len(paths):
         raise GGToolsError(f"two outputs have the same name: {listing(paths)}")
     temporaries = [_beside(path, "partial") for path in paths]
-    with _claim(paths[0]):
+    with contextlib.ExitStack() as claims:
+        for whole in sorted({path.with_name(PART.sub("", path.name)) for path in paths}):
+            claims.enter_context(_claim(whole))  # One claim covers all parts of a split model.
         try:
             for temporary, path in zip(temporaries, paths, strict=True):
                 with file_errors("write", path):

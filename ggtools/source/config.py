@@ -12,6 +12,7 @@ from ggtools.source.settings import Settings
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 MAX_LAYERS = 512  # llama.cpp's limit.
 MAX_EXPERTS = 1024
+MAX_VOCABULARY = 1 << 21
 MAX_HEAD_SIZE = 1 << 16
 
 _ACTIVATIONS = {
@@ -72,6 +73,8 @@ class Config(Settings):
         self.layers, self.heads = self.count("num_hidden_layers"), self.count("num_attention_heads")
         self.context = self.count("max_position_embeddings")
         self.tied = self.flag("tie_word_embeddings")
+        if self.vocab > MAX_VOCABULARY:
+            raise self.error("vocab_size", f"but the limit is {MAX_VOCABULARY}")
         if self.layers > MAX_LAYERS:
             raise self.error("num_hidden_layers", f"but llama.cpp's limit is {MAX_LAYERS}")
 
@@ -152,7 +155,10 @@ class Config(Settings):
     def layer_types(self) -> list[str]:
         """How each layer mixes tokens: FULL, SLIDING or LINEAR."""
         family, layers = self.model_type, range(self.layers)
-        windowed = self.has("sliding_window") and self.flag("use_sliding_window", True)
+        has_switch = "use_sliding_window" in MODEL_TYPES[family].defaults
+        windowed = self.has("sliding_window") and (
+            not has_switch or self.flag("use_sliding_window")
+        )
         if family in ("mistral", "mixtral", "ministral3", "phi3", "qwen3_moe"):
             return [SLIDING if windowed else FULL for _ in layers]
         if family in ("llama", "gemma", "granite", "olmo2", "gpt2"):

@@ -6,7 +6,6 @@ import shlex
 from functools import cached_property
 
 import numpy as np
-import regex
 
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError, listing
@@ -119,6 +118,8 @@ class _Sum(Tensor):
 
 def _by_pattern(settings: Settings, table: str, module: str, default: float) -> float:
     """PEFT takes the first pattern that matches the end of a module's name."""
+    import regex  # Unlike re, it can time out, and the patterns come with the adapter.
+
     patterns = settings.section(table)
     for pattern in patterns.values:
         try:

@@ -10,7 +10,7 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Metadata, Strings
 from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType, spelled_stops
 from ggtools.source.tokenizer import SourceTokenizer
-from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, Step
+from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, Step, scores_by_merge
 from ggtools.vocab.splitting import recognise
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -124,19 +124,19 @@ class Translation:
         return prefix
 
     def _scores(self) -> np.ndarray:
-        """llama.cpp merges the best-scoring pair first: score each token by its first merge."""
         if self.pieces.scores is not None:
             scores = np.zeros(max(self.rows, len(self.pieces.scores)), np.float32)
             scores[: len(self.pieces.scores)] = self.pieces.scores
             return scores[: self.rows]
         self._check_merges()
-        made = dict.fromkeys(merge.replace(" ", "") for merge in self.pieces.merges)
-        ranks = {text: -rank for rank, text in enumerate(made)}
-        if len(made) == len(self.pieces.merges):
+        scores = np.array(scores_by_merge(self.pieces.merges, self.tokens), np.float32)
+        if -scores.min() == len(
+            self.pieces.merges
+        ):  # One merge for each token: not SentencePiece's.
             self.differences.append(
                 "merging by a list (it joins any two pieces that spell a token)"
             )
-        return np.array([ranks.get(text, -len(made)) for text in self.tokens], np.float32)
+        return scores
 
     def _sentencepiece(self, architecture: str) -> None:
         ids = self.source.ids

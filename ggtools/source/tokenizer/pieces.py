@@ -1,6 +1,6 @@
 """The base vocabulary and its rules, from whichever file a folder has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +49,13 @@ def byte_step(use_regex: bool) -> Step:
         "trim_offsets": False,
         "use_regex": use_regex,
     }
+
+
+def scores_by_merge(merges: list[str], texts: Iterable[str]) -> list[float]:
+    """SentencePiece merges the best-scoring pair first: score each token by its first merge."""
+    made = dict.fromkeys(merge.replace(" ", "") for merge in merges)
+    ranks = {text: -rank for rank, text in enumerate(made)}
+    return [ranks.get(text, -len(made)) for text in texts]
 
 
 def merges_by_score(ids: Mapping[str, int], scores: list[float]) -> list[str]:

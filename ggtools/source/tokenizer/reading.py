@@ -37,6 +37,8 @@ class SourceTokenizer:
     before: list[int] = field(default_factory=list)
     """The ids put in front of every text."""
     after: list[int] = field(default_factory=list)
+    disputed_bos: bool = False
+    """add_bos_token contradicts tokenizer.json. transformers 4 often obeyed it; 5 does not."""
     templates: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -196,6 +198,7 @@ def _read_wrapping(tokenizer: SourceTokenizer, config: Settings) -> None:
                 name = str(item.section("SpecialToken").values.get("id"))
                 side += step.section("special_tokens").section(name).items("ids", int)
     if config.flag("add_bos_token", bool(tokenizer.before)) != bool(tokenizer.before):
+        tokenizer.disputed_bos = True
         tokenizer.notes.append(
             f"BOS is {'' if tokenizer.before else 'not '}added, as tokenizer.json says; "
             "like transformers, we ignore add_bos_token in tokenizer_config.json"

@@ -39,5 +39,9 @@ if __name__ == "__main__":
         run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, url)
         (wheel,) = Path(scratch).glob("*.whl")
         try_out(Path(scratch, "wheel"), wheel)
-        try_out(Path(scratch, "lowest"), wheel, *(each.replace(">=", "==") for each in declared))
+        try_out(
+            Path(scratch, "lowest"),
+            wheel,
+            *(each.partition(",")[0].replace(">=", "==") for each in declared),
+        )
     print("All three installs ran the main job.")

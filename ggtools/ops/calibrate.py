@@ -31,7 +31,7 @@ from ggtools.quant.codec import Guidance, Sink, encode, naming
 from ggtools.tensors import Rearranged
 from ggtools.units import format_size
 
-QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS, IMATRIX_TOKENS = 256, 2048, 12288, 4096
+QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS, IMATRIX_TOKENS = 448, 2048, 12288, 4096
 _QUICK_EXCERPT, _SENSITIVITY_LENGTH, _SENSITIVITY_EXCERPT = 32, 256, 64
 _QUICK_FLOOR = 0.2
 """Of the median importance, added to all: a short text leaves some columns idle by chance."""

@@ -5,6 +5,7 @@ import sysconfig
 from pathlib import Path
 
 import ggtools
+from ggtools.ops.calibrate import QUICK_TOKENS
 from tests.benchmark.harness import LARGE, MODELS, THREADS, ggtools_command, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
@@ -40,7 +41,8 @@ def calibration_cost(bench):
         bench.quantize(lossless, "q4_k_m", bench.imatrix(LARGE, 32)), f"{LARGE}-q4_k_m-32.gguf"
     )
     route, short_route = (
-        first_step + step + quantizing for step in (measuring, bench.run_imatrix(LARGE, 1, 256))
+        first_step + step + quantizing
+        for step in (measuring, bench.run_imatrix(LARGE, 1, QUICK_TOKENS))
     )
     table(
         f"The cost of calibrating {LARGE} as q4_k_m",
@@ -50,7 +52,7 @@ def calibration_cost(bench):
         "times faster than the peer",
     )
     row("Peer: convert, llama-imatrix on 32 chunks, llama-quantize", route, route.memory, "")
-    row("The same on 256 tokens", short_route, short_route.memory, "")
+    row(f"The same on {QUICK_TOKENS} tokens", short_route, short_route.memory, "")
     quick = kept(bench.convert(folder, "--calibrate", "quick"), f"{LARGE}-q4_k_m-quick.gguf")
     row(
         "`--calibrate quick`",

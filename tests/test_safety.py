@@ -18,7 +18,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="uses signals or reso
 
 # Runs the command, but waits on standard input once it has begun to write.
 PAUSING = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 from ggtools.cli import main
 from ggtools.pipeline import execute
 store = execute._Writer.store
@@ -70,7 +71,7 @@ def test_an_interrupt_cleans_up(out, stop):
     out.write_text("earlier")
     process = paused("convert", MINI, out, "--force")
     process.send_signal(getattr(signal, stop))
-    assert process.wait() == 130
+    assert process.wait(60) == 130
     assert process.communicate()[1] == "error: interrupted\n"
     assert (names(out.parent), out.read_text()) == (["model.gguf"], "earlier")
 

@@ -28,7 +28,11 @@ class Tolerance:
     """Allowed in any segment, as a share of nearby rows: feedback moves error into small rows."""
 
 
-def tolerance(dtype: DType, in_layer: bool = False) -> Tolerance:
+def _is_query_or_key(name: str) -> bool:
+    return ".attn_q." in name or ".attn_k." in name
+
+
+def tolerance(dtype: DType, name: str = "") -> Tolerance:
     """Honest quantizers give about 2.4 / 2**bits. A wrong row gives 1.4, and a blank one 1."""
     if dtype.quantized:
         usual = 2.4 / 2**dtype.bits
@@ -37,7 +41,10 @@ def tolerance(dtype: DType, in_layer: bool = False) -> Tolerance:
         # With an importance matrix, a block whose columns matter little may be far worse.
         # Only Q8_0 never uses one.
         segment = 0.1 if usual < 0.01 else 0.7 if usual < 0.2 else 0.92
-        spill = min(3 * usual, 0.6) * in_layer
+        # Only in queries and keys do rows make up for one another, so only there is it uncapped.
+        spill = min(3 * usual, math.inf if _is_query_or_key(name) else 0.6) * name.startswith(
+            "blk."
+        )
         return Tolerance(min(2 * usual, 0.85), segment, gain, 6e-5, spill)
     rounding = {BF16: 2.0**-8, F16: 2.0**-11}.get(dtype, 1e-5)
     return Tolerance(rounding, rounding, rounding, 2.0**-24 if dtype == F16 else 1e-30)
@@ -135,7 +142,7 @@ def _fault(pair: Pair, sums: Sums) -> str | None:
         f"differs from the source's {source} {rows}, by more than {tensor.origin} explains "
         f"(error {error:.2%})"
     )
-    if ".attn_q." in pair.file.name or ".attn_k." in pair.file.name:
+    if _is_query_or_key(pair.file.name):
         text += "; check the order of its rows for this architecture's RoPE" * (error > 0.5)
     elif tensor.rows == 1 and np.allclose(
         abs(tensor.values() - pair.source.tensor.values()), 1, atol=0.01
@@ -153,7 +160,7 @@ def check_weights(
         [(pair.source.tensor, pair.file.tensor) for pair in unique],
         threads,
         progress,
-        [tolerance(pair.file.tensor.origin, pair.layer is not None) for pair in unique],
+        [tolerance(pair.file.tensor.origin, pair.file.name) for pair in unique],
     )
     findings: list[Finding] = []
     noise: dict[int | None, float] = {}

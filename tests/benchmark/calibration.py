@@ -154,6 +154,7 @@ def plot(points, path):
         title=f"{LARGE} at the sizes of q3_k_m and q4_k_m",
     )
     axes.set_yticks(ticks, map(str, ticks))
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)

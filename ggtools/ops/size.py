@@ -11,6 +11,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
+from ggtools.formats.gguf import alignment
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.model import from_gguf
@@ -18,7 +19,7 @@ from ggtools.model.attention import Attention
 from ggtools.ops import choose
 from ggtools.ops.job import Job
 from ggtools.ops.translate import draw, metadata_of
-from ggtools.quant.mixes import MIXES, Mix
+from ggtools.quant.mixes import MIXES
 from ggtools.source.config import Config
 from ggtools.source.loading import read_config
 from ggtools.source.tokenizer import read_tokenizer
@@ -95,9 +96,16 @@ def _attention_layers(part: object) -> Iterator[Attention]:
         yield from _attention_layers(tuple(vars(part).values()))
 
 
-def _file_size(model: Checkpoint, mix: Mix) -> int:
-    types = choose.choose_types(model, mix, choose.Choices(requantize=True))
-    return Job(model, Path(), mix, *types).size
+def _file_sizes(model: Checkpoint) -> dict[str, int]:
+    """Every mix has a header of the same size, so only one is laid out."""
+    unit, choices = alignment(model.metadata), choose.Choices(requantize=True)
+    chosen = {name: choose.choose_types(model, mix, choices) for name, mix in MIXES.items()}
+    header = len(Job(model, Path(), MIXES["f32"], *chosen["f32"]).outputs[0].header)
+    return {
+        name: header
+        + sum(-(-types[n].nbytes(t.count) // unit) * unit for n, t in model.tensors.items())
+        for name, (types, _) in chosen.items()
+    }
 
 
 def size(model: StrPath, context: int | None = None) -> Size:
@@ -143,7 +151,7 @@ def size(model: StrPath, context: int | None = None) -> Size:
         sum(counts.values()),
         sum(active.values()),
         shares,
-        {name: _file_size(checkpoint, mix) for name, mix in MIXES.items()},
+        _file_sizes(checkpoint),
         cache(1),
         {
             n: cache(n)

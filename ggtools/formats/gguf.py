@@ -141,6 +141,10 @@ def alignment(metadata: Metadata) -> int:
     return int(value)
 
 
+def padded(nbytes: int, unit: int) -> int:
+    return nbytes + -nbytes % unit
+
+
 def read_file(file: File) -> Checkpoint:
     """One file, even if it is part of a split model."""
     parser = _Parser(file)
@@ -168,7 +172,7 @@ def read_file(file: File) -> Checkpoint:
         unit = alignment(metadata)
     except GGToolsError as error:
         raise GGToolsError(f"{file} is not a valid GGUF file: {error}") from None
-    start = end = parser.position + -parser.position % unit
+    start = end = padded(parser.position, unit)
     stored = {name: Stored(file, start + at, *rest) for name, (at, *rest) in records.items()}  # type: ignore[arg-type]
     for name, tensor in sorted(stored.items(), key=lambda item: item[1].offset):
         parser.field = f"tensor {name[:100]}"
@@ -241,8 +245,7 @@ def layout(
         record = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], dtype.gguf_id, end)
         parts += [_string(name), record]
         offsets.append(end)
-        end += dtype.nbytes(math.prod(shape))
-        end += -end % unit
+        end += padded(dtype.nbytes(math.prod(shape)), unit)
     parts.append(bytes(-sum(map(len, parts)) % unit))
     header = b"".join(parts)
     return header, [len(header) + offset for offset in offsets], len(header) + end

@@ -17,6 +17,9 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+CUT_OUT = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+"""The types of token that llama.cpp cuts out of a text whole."""
+
 STOP_SPELLINGS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<turn|>", "<|tool_response>", "<|endoftext|>", "<|end_of_text|>",

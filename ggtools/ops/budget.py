@@ -20,13 +20,9 @@ def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None)
         raise GGToolsError("give --size or --bits, not both")
     if bits is not None and not 0 < bits < math.inf:
         raise GGToolsError(f"--bits must be positive, not {bits}")
-    return (
-        parse_size(size)
-        if size is not None
-        else None
-        if bits is None
-        else int(bits * model.parameters / 8)
-    )
+    if size is not None:
+        return parse_size(size)
+    return None if bits is None else int(bits * model.parameters / 8)
 
 
 class Budget:
@@ -53,7 +49,7 @@ class Budget:
             types = [
                 t for t in (*lesser, *[BF16] * (top == F32 and not fixed)) if t.bits < top.bits
             ] + [top]
-            self.options[name] = {t: -(-t.nbytes(tensor.count) // unit) * unit for t in types}
+            self.options[name] = {t: gguf.padded(t.nbytes(tensor.count), unit) for t in types}
 
     def smallest(self) -> dict[str, DType]:
         return self.lossless | {name: next(iter(sizes)) for name, sizes in self.options.items()}

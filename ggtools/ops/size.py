@@ -11,7 +11,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
-from ggtools.formats.gguf import alignment
+from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.model import from_gguf
@@ -102,8 +102,7 @@ def _file_sizes(model: Checkpoint) -> dict[str, int]:
     chosen = {name: choose.choose_types(model, mix, choices) for name, mix in MIXES.items()}
     header = len(Job(model, Path(), MIXES["f32"], *chosen["f32"]).outputs[0].header)
     return {
-        name: header
-        + sum(-(-types[n].nbytes(t.count) // unit) * unit for n, t in model.tensors.items())
+        name: header + sum(padded(types[n].nbytes(t.count), unit) for n, t in model.tensors.items())
         for name, (types, _) in chosen.items()
     }
 

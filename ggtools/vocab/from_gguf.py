@@ -7,7 +7,7 @@ from typing import Any
 from ggtools.errors import GGToolsError
 from ggtools.formats.folder import TEMPLATES_FOLDER
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType
+from ggtools.formats.tokens import CUT_OUT, PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType
 from ggtools.source.settings import Settings
 from ggtools.source.tokenizer import Added, SourceTokenizer
 from ggtools.source.tokenizer.encoding import tokenizer_json
@@ -15,7 +15,6 @@ from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, Pieces
 from ggtools.vocab.splitting import BY_NAME
 from ggtools.vocab.to_gguf import ROLE_KEYS
 
-_CUT_OUT = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 
@@ -81,7 +80,7 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
         )
         pieces.ignore_merges = kept.flag("ignore_merges")
     tokenizer = SourceTokenizer(pieces)
-    for index in (index for index, kind in enumerate(types) if kind in _CUT_OUT):
+    for index in (index for index, kind in enumerate(types) if kind in CUT_OUT):
         tokenizer.added[index] = Added(tokens[index], types[index] != TokenType.USER_DEFINED)
     for flag in _FLAGS:
         for index in set(kept.items(flag, int)) & tokenizer.added.keys():

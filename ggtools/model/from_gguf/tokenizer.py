@@ -9,7 +9,15 @@ from functools import cached_property
 from ggtools.chat import ChatTemplate
 from ggtools.errors import GGToolsError
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType, spelled_stops
+from ggtools.formats.tokens import (
+    CUT_OUT,
+    PREFIX,
+    SPACE,
+    STOP_KEYS,
+    TEMPLATE,
+    TokenType,
+    spelled_stops,
+)
 
 _APOSTROPHES = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -61,7 +69,6 @@ _BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + n) for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 _LETTER_BYTES = {letter: byte for byte, letter in _BYTE_LETTERS.items()}
-_CUT_OUT = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 class UnknownSplittingError(GGToolsError):
@@ -132,7 +139,7 @@ class RuntimeTokenizer:
         cut = {
             text
             for text, kind in zip(self.texts, self.types, strict=True)
-            if kind in _CUT_OUT and text
+            if kind in CUT_OUT and text
         }
         cut |= {self.texts[index] for index in spelled_stops(self.ids)}
         if re.search("phi-?3", header.text("general.name", "").lower()):

@@ -64,11 +64,9 @@ def test_feedback_lowers_the_error_on_unseen_inputs(dtype):
     ],
 )
 def test_gradients_match_finite_differences(tiny, case):
-    layer, random, ids = (
-        open_runnable(tiny(case)).model.layers[0],
-        np.random.default_rng(0),
-        np.zeros((2, 12), int),
-    )
+    layer = open_runnable(tiny(case)).model.layers[0]
+    random = np.random.default_rng(0)
+    ids = np.zeros((2, 12), int)
     x, g = random.normal(size=(2, 2, 12, 256)).astype("f4")
     with computing():
         gradient = back(layer, x, g, Tracing(ids, 1))

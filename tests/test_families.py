@@ -135,10 +135,8 @@ def test_the_rope_spelling_of_transformers_4_gives_the_same_file(tiny, case, tmp
 
     def respell(config):
         settings = config.pop("rope_parameters")
-        config["rope_theta"], settings["type"] = (
-            settings.pop("rope_theta"),
-            settings.pop("rope_type").upper(),
-        )
+        config["rope_theta"] = settings.pop("rope_theta")
+        settings["type"] = settings.pop("rope_type").upper()
         config["rope_scaling"] = settings
 
     older = shutil.copytree(tiny(case), tmp_path / "older")
@@ -153,10 +151,8 @@ def test_the_rope_spelling_of_transformers_4_gives_the_same_file(tiny, case, tmp
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_defaults_are_those_of_transformers(model_type):
     theirs = oracles.library("transformers").AutoConfig.for_model(model_type)
-    ours, spelled = (
-        Config({"model_type": model_type}),
-        Config(json.loads(theirs.to_json_string(use_diff=False))),
-    )
+    ours = Config({"model_type": model_type})
+    spelled = Config(json.loads(theirs.to_json_string(use_diff=False)))
     for key, value in MODEL_TYPES[model_type].defaults.items():
         stated = theirs.to_dict().get(SPELLINGS.get(model_type, {}).get(key, key))
         if None not in (value, stated) and key != "rope_parameters":

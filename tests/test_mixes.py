@@ -159,10 +159,8 @@ def test_tensor_types_by_pattern(out):
 @pytest.mark.parametrize("flags", [(), ("--output-format", "dat")])
 def test_llama_imatrixs_output_weights_each_expert_by_its_own_inputs(tiny, out, flags):
     ggtools.convert(tiny("mixtral"), out, "f32")
-    path, name = (
-        their_imatrix(out, out.with_name("importance"), *flags),
-        "blk.1.ffn_down_exps.weight",
-    )
+    path = their_imatrix(out, out.with_name("importance"), *flags)
+    name = "blk.1.ffn_down_exps.weight"
     importance = imatrix.read(LocalFile.at(path))[name].means().reshape(8, 256)
     ours, theirs = out.with_name("ours.gguf"), out.with_name("theirs.gguf")
     ggtools.convert(out, ours, "q3_k_s", imatrix=path, verify=True)

@@ -104,10 +104,8 @@ def test_awkward_blocks_stay_finite_and_close(dtype, values, importance):
 @every_type
 def test_importance_moves_the_error_to_other_columns(dtype):
     random = np.random.default_rng(0)
-    values, weights = (
-        random.normal(size=(64, 512)).astype("f4"),
-        np.exp(2 * random.normal(size=512)).astype("f4"),
-    )
+    values = random.normal(size=(64, 512)).astype("f4")
+    weights = np.exp(2 * random.normal(size=512)).astype("f4")
     plain, guided = (
         np.square(round_trip(values, dtype, g) - values).sum(axis=0) @ weights
         for g in (None, Guidance(weights))

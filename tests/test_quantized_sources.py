@@ -124,10 +124,8 @@ COMPRESSED = {
 @pytest.mark.parametrize("kind", COMPRESSED)
 def test_compressed_tensors(llama, out, kind):
     torch, library = oracles.library("torch"), oracles.library("compressed_tensors")
-    model, scheme = (
-        oracles.load_in_transformers(llama),
-        {"targets": ["Linear"], "weights": COMPRESSED[kind]},
-    )
+    model = oracles.load_in_transformers(llama)
+    scheme = {"targets": ["Linear"], "weights": COMPRESSED[kind]}
     if "activations" in kind or "fp8" in kind:
         scheme["input_activations"] = COMPRESSED[kind] | {
             "strategy": "token",
@@ -163,10 +161,8 @@ def random_grid(weight, bits, group):
     """Scales and zeros for each row and group, and weights that lie on that grid."""
     torch = oracles.library("torch")
     shape = len(weight), int(group.max()) + 1
-    scales, zeros = (
-        2.0 ** -torch.randint(bits + 1, bits + 4, shape),
-        torch.randint(1, 2**bits, shape).float(),
-    )
+    scales = 2.0 ** -torch.randint(bits + 1, bits + 4, shape)
+    zeros = torch.randint(1, 2**bits, shape).float()
     return (
         scales,
         zeros,
@@ -176,10 +172,8 @@ def random_grid(weight, bits, group):
 
 @pytest.mark.parametrize(("bits", "shuffled"), [(2, False), (4, False), (4, True), (8, True)])
 def test_gptq(llama, out, bits, shuffled):
-    torch, library = (
-        oracles.library("torch"),
-        module_alone("auto_gptq", "nn_modules.qlinear.qlinear_cuda"),
-    )
+    torch = oracles.library("torch")
+    library = module_alone("auto_gptq", "nn_modules.qlinear.qlinear_cuda")
 
     def pack(weight):
         columns = weight.shape[1]

@@ -25,11 +25,9 @@ def allocate(tensors: Mapping[str, Options], budget: int, least: int) -> dict[st
     costs = np.full((budget - floor) // unit + 1, np.inf)
     costs[0], used, picks = 0, np.zeros(len(costs), np.int64), []
     for name, options in tensors.items():
-        new_costs, new_used, pick = (
-            np.full_like(costs, np.inf),
-            used.copy(),
-            np.zeros(len(costs), np.uint8),
-        )
+        new_costs = np.full_like(costs, np.inf)
+        new_used = used.copy()
+        pick = np.zeros(len(costs), np.uint8)
         for index, (size, cost) in enumerate(options.values()):
             extra = size - smallest[name]
             if (steps := -(-extra // unit)) < len(costs):

@@ -158,10 +158,8 @@ class HeadFeedback:
     def encode(self, weights: Floats, dtype: DType, columns: Feedback) -> Rows:
         heads, size = self.order.shape
         out = np.empty((len(weights), dtype.nbytes(weights.shape[1])), np.uint8)
-        errors, shares = (
-            np.empty((heads, size, weights.shape[1]), np.float32),
-            self.shares.astype(np.float32),
-        )
+        errors = np.empty((heads, size, weights.shape[1]), np.float32)
+        shares = self.shares.astype(np.float32)
         for step in range(size):
             rows = np.arange(heads) * size + self.order[:, step]
             wanted = weights[rows] + (shares[:, step, None, :step] @ errors[:, :step])[:, 0]

@@ -139,11 +139,9 @@ def _(part: Experts, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: LayerInput, x: Floats, g: Floats, run: Tracing) -> Floats:
-    own, gate, activation = (
-        run.shared[LayerInputs][:, :, part.layer],
-        part.gate(x, run),
-        ACTIVATIONS[part.activation],
-    )
+    own = run.shared[LayerInputs][:, :, part.layer]
+    gate = part.gate(x, run)
+    activation = ACTIVATIONS[part.activation]
     g = back(part.projection, activation(gate) * own, g, run)
     return back(part.gate, x, g * own * _slope(activation, gate), run)
 
@@ -160,11 +158,9 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
         else np.zeros_like(x)
     )
     g = (g * opening).reshape(queries.shape)
-    to_queries, to_keys, to_values = (
-        np.empty_like(queries),
-        np.empty_like(keys),
-        np.empty_like(values),
-    )
+    to_queries = np.empty_like(queries)
+    to_keys = np.empty_like(keys)
+    to_values = np.empty_like(values)
 
     def one(s: int) -> None:
         # Axes: KV head, query head within it, position, and then position or size.

@@ -74,10 +74,8 @@ def measure_sensitivity(
                 0, 1
             )
 
-    random, batches = (
-        np.random.default_rng(0),
-        np.array_split(ids, min(-(-ids.size // _BATCH_TOKENS), len(ids))),
-    )
+    random = np.random.default_rng(0)
+    batches = np.array_split(ids, min(-(-ids.size // _BATCH_TOKENS), len(ids)))
     looked_up, layers = np.zeros(model.embedding.tensor.columns, np.float32), len(model.layers)
     for number, batch in enumerate(batches):
         run = Tracing(batch, threads, on_gradient=on_gradient, on_heads=on_heads)

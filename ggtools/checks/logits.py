@@ -66,10 +66,8 @@ def compare_logits(
     # Each file gets one more sequence: the first again, reset to the source's state at each layer.
     source_run = Run(ids, threads)
     runs = [Run(np.concatenate([ids, ids[:1]]), threads) for _ in files]
-    x, states = (
-        source.embed(source_run),
-        [file.embed(run) for file, run in zip(files, runs, strict=True)],
-    )
+    x = source.embed(source_run)
+    states = [file.embed(run) for file, run in zip(files, runs, strict=True)]
     layer_errors: list[list[float]] = [[] for _ in files]
     for index, layer in enumerate(source.layers):
         before, x = x, layer(x, source_run)

@@ -65,11 +65,9 @@ class DeltaNet(Part):
 
     def recall(self, x: Floats, run: Run) -> Floats:
         """What the heads read from their matrices, normalized."""
-        (sequences, count), size, taps = (
-            x.shape[:2],
-            self.head_size,
-            self.convolution.tensor.array().T,
-        )
+        (sequences, count) = x.shape[:2]
+        size = self.head_size
+        taps = self.convolution.tensor.array().T
         history, state = (run.cache or {}).get(self.layer) or (
             np.zeros((sequences, len(taps) - 1, taps.shape[1]), np.float32),
             np.zeros((sequences, self.value_head_count, size, size), np.float32),

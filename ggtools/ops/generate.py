@@ -91,12 +91,10 @@ def generate(
             return None
         return tokenizer.decode(given[-1:] + ids).removeprefix(tokenizer.decode(given[-1:]))
 
-    ids, steps, cache, random = (
-        list[int](),
-        list[Step](),
-        dict[object, object](),
-        np.random.default_rng(seed),
-    )
+    ids = list[int]()
+    steps = list[Step]()
+    cache = dict[object, object]()
+    random = np.random.default_rng(seed)
     ended_by, text, shown = "max tokens", text_of([]), 0
     with computing():
         while len(ids) < max_tokens:

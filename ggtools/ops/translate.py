@@ -45,11 +45,9 @@ def metadata_of(
     vocabulary = without_tokenizer()
     if tokenizer is not None:
         translation = Translation(tokenizer, config.vocab, blueprint.architecture, name)
-        name, vocabulary, kept["tokenizer"] = (
-            translation.name,
-            translation.keys,
-            inexpressible(tokenizer),
-        )
+        name = translation.name
+        vocabulary = translation.keys
+        kept["tokenizer"] = inexpressible(tokenizer)
         notes += translation.notes
     general: Metadata = {
         "general.architecture": blueprint.architecture,

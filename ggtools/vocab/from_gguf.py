@@ -74,10 +74,8 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
     }
     pieces, usual_bos = _pieces(header, ids, types)
     if kept.has("pre_tokenizers"):
-        pieces.normalizers, pieces.pre_tokenizers = (
-            kept.items("normalizers", dict),
-            kept.items("pre_tokenizers", dict),
-        )
+        pieces.normalizers = kept.items("normalizers", dict)
+        pieces.pre_tokenizers = kept.items("pre_tokenizers", dict)
         pieces.ignore_merges = kept.flag("ignore_merges")
     tokenizer = SourceTokenizer(pieces)
     for index in (index for index, kind in enumerate(types) if kind in CUT_OUT):

@@ -208,10 +208,8 @@ class Bench:
     def kl(self, model, file, text=None):
         """By llama-perplexity. The figures of files that are kept are kept too."""
         text, chunks = Path(text or self.evaluation_text), 4 if model == LARGE else 8
-        base, record = (
-            self.work / f"{model}-{text.stem}.kld",
-            file.with_name(f"{file.name}.{text.stem}.json"),
-        )
+        base = self.work / f"{model}-{text.stem}.kld"
+        record = file.with_name(f"{file.name}.{text.stem}.json")
         if not base.exists():
             options = [
                 "-f",

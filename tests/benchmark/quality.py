@@ -70,10 +70,8 @@ def every_mix(bench):
         for mix in mixes:
             cells = []
             for used in (0, chunks):
-                theirs, imatrix = (
-                    bench.their_quant(model, mix, used),
-                    bench.imatrix(model, used) if used else None,
-                )
+                theirs = bench.their_quant(model, mix, used)
+                imatrix = bench.imatrix(model, used) if used else None
                 cells += [
                     show(bench.kl(model, file))
                     for file in (ours(bench, model, mix, imatrix=imatrix), theirs)

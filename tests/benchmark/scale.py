@@ -75,10 +75,8 @@ def families(bench):
 
 
 def scale(bench):
-    folder, config = (
-        bench.work / "synthetic",
-        json.loads((SAMPLES / "configs" / "dense-25b.json").read_text()),
-    )
+    folder = bench.work / "synthetic"
+    config = json.loads((SAMPLES / "configs" / "dense-25b.json").read_text())
     warm_up(bench, bench.folder(LARGE) / "model.safetensors")
     rows = _Table(bench, "Scale")
     rows.add(LARGE, bench.folder(LARGE))

@@ -40,11 +40,9 @@ def headline(bench):
     }
     first_step = min(direct["f16"], direct["bf16"], key=lambda timing: timing.seconds)
     second_step = bench.quantize(lossless, "q4_k_m")
-    route, their_types, their_size = (
-        first_step + second_step,
-        oracles.tensor_types(bench.out),
-        bench.out.stat().st_size,
-    )
+    route = first_step + second_step
+    their_types = oracles.tensor_types(bench.out)
+    their_size = bench.out.stat().st_size
 
     table(
         f"{LARGE} to q4_k_m",
@@ -173,10 +171,8 @@ def small_models(bench):
 def large_vocabulary(bench):
     """Llama 3's vocabulary and merges, twice over."""
     source = ggtools.open(oracles.llama_cpp_source() / "models" / "ggml-vocab-llama-bpe.gguf")
-    tokens, merges = (
-        source.get("tokenizer.ggml.tokens")[:128_000],
-        source.get("tokenizer.ggml.merges"),
-    )
+    tokens = source.get("tokenizer.ggml.tokens")[:128_000]
+    merges = source.get("tokenizer.ggml.merges")
     other = {ord(c): 0x400 + ord(c) for token in tokens for c in token}
     tokens, merges = (
         [*items, *(item.translate(other) for item in items)] for items in (tokens, merges)

@@ -28,10 +28,8 @@ class Repeating(Tensor):
         return np.resize(self.pool[first:][: (stop - start) * width], (stop - start, width))
 
 
-_WEIGHTS, _BYTES = (
-    encode(_NORMAL.view(np.uint8), F32, BF16),
-    _RANDOM.integers(0, 120, 1 << 23, np.uint8),
-)
+_WEIGHTS = encode(_NORMAL.view(np.uint8), F32, BF16)
+_BYTES = _RANDOM.integers(0, 120, 1 << 23, np.uint8)
 
 
 def codes(dtype, *shape):

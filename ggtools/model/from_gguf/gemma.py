@@ -145,10 +145,8 @@ class Gemma4(Gemma3):
     def branches(self, name: str, layer: int) -> list[Part]:
         if not self._extra:
             return super().branches(name, layer)
-        gate, back = (
-            self.linear(f"{name}.inp_gate", self._extra, self.width),
-            self.linear(f"{name}.proj", self.width, self._extra),
-        )
+        gate = self.linear(f"{name}.inp_gate", self._extra, self.width)
+        back = self.linear(f"{name}.proj", self.width, self._extra)
         own = chain(LayerInput(layer, gate, back, self.activation), self.norm(f"{name}.post_norm"))
         return [*super().branches(name, layer), own]
 

@@ -28,10 +28,8 @@ class Graph:
 
     def __init__(self, header: Header) -> None:
         self.header, self.unused = header, dict.fromkeys(header.tensors)
-        self.width, self.context = (
-            header.positive("embedding_length"),
-            header.positive("context_length"),
-        )
+        self.width = header.positive("embedding_length")
+        self.context = header.positive("context_length")
         self.epsilon = header.real(self.epsilon_key)
         self.heads = header.per_layer("attention.head_count")
         self.kv_heads = (
@@ -118,10 +116,8 @@ class Graph:
         magnitude = header.real("rope.scaling.attn_factor", 1)
         if kind == "yarn":
             betas, boost = self.yarn_settings(factor)
-            divisors, magnitude = (
-                yarn_divisors(base, pairs, factor, original, betas),
-                magnitude * boost,
-            )
+            divisors = yarn_divisors(base, pairs, factor, original, betas)
+            magnitude = magnitude * boost
         if self.uses_longrope(kind):
             short, long = (
                 divisors * self._factors(f"rope_factors_{n}.weight", pairs)

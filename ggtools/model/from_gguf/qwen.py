@@ -33,11 +33,9 @@ class Qwen35(Qwen3):
         count = self.header.positive
         if (layer + 1) % count("full_attention_interval", 4) == 0:
             return self.attention(name, layer)
-        size, key_heads, heads = (
-            count("ssm.state_size"),
-            count("ssm.group_count"),
-            count("ssm.time_step_rank"),
-        )
+        size = count("ssm.state_size")
+        key_heads = count("ssm.group_count")
+        heads = count("ssm.time_step_rank")
         if count("ssm.inner_size") != heads * size or heads % key_heads:
             raise self.header.error("ssm.inner_size", "does not fit the other ssm keys")
         channels, inner = (2 * key_heads + heads) * size, heads * size
@@ -47,10 +45,8 @@ class Qwen35(Qwen3):
                 channels, inner
             )
         else:
-            mixed, gate = (
-                self.linear(f"{name}.attn_qkv", channels, self.width),
-                self.linear(f"{name}.attn_gate", inner, self.width),
-            )
+            mixed = self.linear(f"{name}.attn_qkv", channels, self.width)
+            gate = self.linear(f"{name}.attn_gate", inner, self.width)
         if f"{name}.ssm_beta_alpha.weight" in self:
             beta, alpha = self.linear(f"{name}.ssm_beta_alpha", 2 * heads, self.width).split(
                 heads, heads

@@ -125,10 +125,8 @@ class Gemma4(Gemma3):
     def model(self) -> Model:
         if not self._extra:
             return super().model()
-        rows, total = (
-            self.config.count("vocab_size_per_layer_input"),
-            self.config.layers * self._extra,
-        )
+        rows = self.config.count("vocab_size_per_layer_input")
+        total = self.config.layers * self._extra
         inputs = LayerInputs(
             self.weight("model.embed_tokens_per_layer.weight", rows, total),
             self.linear("model.per_layer_model_projection", total, self.width),

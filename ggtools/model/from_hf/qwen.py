@@ -45,10 +45,8 @@ class Qwen35(Qwen3):
         if config.layer_types[layer] != LINEAR:
             return super().mixer(name, layer)
         name, size = f"{name}.linear_attn", config.count("linear_value_head_dim")
-        key_heads, heads = (
-            config.count("linear_num_key_heads"),
-            config.count("linear_num_value_heads"),
-        )
+        key_heads = config.count("linear_num_key_heads")
+        heads = config.count("linear_num_value_heads")
         channels, taps = (2 * key_heads + heads) * size, config.count("linear_conv_kernel_dim")
         kernel = self.weight(f"{name}.conv1d.weight", channels, 1, taps)
         log_rate = self.weight(f"{name}.A_log", heads)

@@ -93,10 +93,8 @@ def _build_scales(layout: Layout) -> Kernel:
         determinant = ss * tt - st * st
         if sign:
             usable = determinant > 1e-3 * ss * tt
-            better_d, better_dmin = (
-                (sx * tt - tx * st) / determinant,
-                (tx * ss - sx * st) / determinant,
-            )
+            better_d = (sx * tt - tx * st) / determinant
+            better_dmin = (tx * ss - sx * st) / determinant
         else:
             usable, better_d, better_dmin = ss > 0, sx / ss, dmin
         # A tiny float16 is too coarse to move, and an infinite one must stay to be refused.

@@ -171,14 +171,12 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
     ) -> Vector:
         """The integers s and t beside `ideal` that do best with `units`, and their sums."""
         (ideal_s, ideal_t), (d, dmin), zero = ideal, units, floats(0)
-        least, best_s, best_t, best_sq, best_sqq, best_sqx = (
-            floats(3e38),
-            zero,
-            zero,
-            zero,
-            zero,
-            zero,
-        )
+        least = floats(3e38)
+        best_s = zero
+        best_t = zero
+        best_sq = zero
+        best_sqq = zero
+        best_sqx = zero
         for candidate in range(candidates):
             s = minimum(maximum(floor(ideal_s) + (candidate & 1), s_low), s_high)
             t = minimum(floor(ideal_t) + (candidate >> 1), s_high)

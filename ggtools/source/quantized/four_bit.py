@@ -52,10 +52,8 @@ class _BitsAndBytes(Decoded):
         begin, end = start * self.columns, stop * self.columns
         first, before = divmod(begin, self.block)
         groups = np.arange(before, before + end - begin) // self.block if before else self.block
-        codes, scales = (
-            raw_bytes(self.codes, begin // 2, end // 2),
-            self._scales(first, -(-end // self.block)),
-        )
+        codes = raw_bytes(self.codes, begin // 2, end // 2)
+        scales = self._scales(first, -(-end // self.block))
         return decode_scaled(
             codes, "TABLE4", end - begin, scales, groups, table=self.levels
         ).reshape(stop - start, -1)

@@ -59,12 +59,10 @@ class _PackedColumns(Decoded):
 
     def __init__(self, module: Module, bits: int, form: str, group_size: int) -> None:
         packed, scales = module.take("qweight", "I32"), module.take("scales")
-        self.bits, self.awq, self.zero_offset, per_word = (
-            bits,
-            form == "gemm",
-            form == "gptq",
-            32 // bits,
-        )
+        self.bits = bits
+        self.awq = form == "gemm"
+        self.zero_offset = form == "gptq"
+        per_word = 32 // bits
         super().__init__((scales.columns, packed.rows * (1 if self.awq else per_word)))
         module.require(len(scales.shape) == 2 and self.rows % per_word == 0, "scales", scales)
         module.require(

@@ -26,7 +26,9 @@ def build_levels(layout: Layout) -> tuple[Kernel, Kernel]:
     that rounds to its exact levels, and one through the midpoints between them.
     """
     if not layout.table:
-        low, high = layout.q_range
+        # Any bound that rounds to the lowest level serves. With 0, LLVM would spend two
+        # instructions on the maximum, which costs a fifth of the speed on AVX2.
+        low, high = layout.q_range[0] - 0.25, layout.q_range[1]
         return inline(lambda v: rint(minimum(maximum(v, low), high))), inline(lambda q: q)
 
     low, high = layout.table[0], layout.table[-1]

@@ -168,6 +168,12 @@ def test_a_broken_file_fails_and_the_cause_is_named(good, out, name):
     assert result.json["first_bad_layer"] == layer
 
 
+def test_a_blank_row_fails_even_where_feedback_may_move_much_error(out):
+    ggtools.convert(MINI, out, "q2_k")
+    (file := Broken(out)).alter("blk.1.attn_k.weight", lambda rows: rows[9].fill(0))
+    assert "(first: 9)" in ggtools.verify(MINI, file.save(out)).faults[0]
+
+
 def test_the_forward_pass_alone_finds_the_layer(out, monkeypatch):
     ggtools.convert(MINI, out, "f32")
     BREAKS["no permutation"][2](file := Broken(out))

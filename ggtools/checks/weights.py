@@ -41,10 +41,9 @@ def tolerance(dtype: DType, name: str = "") -> Tolerance:
         # With an importance matrix, a block whose columns matter little may be far worse.
         # Only Q8_0 never uses one.
         segment = 0.1 if usual < 0.01 else 0.7 if usual < 0.2 else 0.92
-        # Only in queries and keys do rows make up for one another, so only there is it uncapped.
-        spill = min(3 * usual, math.inf if _is_query_or_key(name) else 0.6) * name.startswith(
-            "blk."
-        )
+        spill = 3 * usual if name.startswith("blk.") else 0.0
+        if not _is_query_or_key(name):  # Only there do rows make up for one another.
+            spill = min(spill, 0.6)
         return Tolerance(min(2 * usual, 0.85), segment, gain, 6e-5, spill)
     rounding = {BF16: 2.0**-8, F16: 2.0**-11}.get(dtype, 1e-5)
     return Tolerance(rounding, rounding, rounding, 2.0**-24 if dtype == F16 else 1e-30)
@@ -79,7 +78,9 @@ def _measure(a: Floats, b: Floats, allowed: Tolerance, first_row: int) -> Sums:
         a = a.reshape(error.shape)
         aa, ae, ee = np.vecdot(a, a), np.vecdot(a, error), np.vecdot(error, error)
         limit = allowed.segment**2 * np.maximum(aa, aa.mean(axis=1, keepdims=True))
-        limit = np.maximum(limit, allowed.spill**2 * aa.mean()) + length * allowed.floor**2
+        # Error that spills into a row never leaves it blank.
+        spill = np.where(b.any(axis=1, keepdims=True), allowed.spill**2 * aa.mean(), 0)
+        limit = np.maximum(limit, spill) + length * allowed.floor**2
         bad = np.flatnonzero(~(ee <= limit).all(axis=1))
         totals = [float(each.sum(dtype=np.float64)) for each in (aa, ae, ee)]
     first_bad = first_row + bad[0] if len(bad) else math.inf
@@ -127,9 +128,8 @@ def _fault(pair: Pair, sums: Sums) -> str | None:
         return None
     gain = sums.ae / sums.aa if sums.aa else 0.0
     only_scaled = sums.ee - gain * sums.ae <= allowed.tensor**2 * sums.aa * (1 + gain) ** 2
-    if only_scaled and abs(gain) > allowed.gain + 4 * min(error, allowed.tensor) / math.sqrt(
-        tensor.count
-    ):
+    by_chance = 4 * min(error, allowed.tensor) / math.sqrt(tensor.count)
+    if only_scaled and abs(gain) > allowed.gain + by_chance:
         return f"is {1 + gain:.4g} times the source's {source}"
     if not sums.bad_rows and error <= allowed.tensor:
         return None

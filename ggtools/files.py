@@ -1,6 +1,5 @@
 """Files that are read by byte range, and the JSON and text inside them."""
 
-import json
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggtools.errors import GGToolsError, file_errors
+from ggtools.jsontext import parse_json
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 100_000_000
-MAX_JSON_DEPTH = 64
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -80,36 +79,3 @@ class LocalFile(File):
         if (got, status.st_size, status.st_mtime_ns) != (count, self.size, self.modified):
             raise GGToolsError(f"{self} changed while it was being read")
         return out
-
-
-def _too_deep(value: object) -> bool:
-    """Vocabularies and other long lists are skipped: their readers check every item's type."""
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        groups = [
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        ]
-        level = [item for group in groups if len(group) < 10_000 for item in group]
-    return bool(level)
-
-
-def parse_json(data: bytes | str, origin: str) -> dict[str, Any]:
-    """A JSON object, or an error that says where `origin` is broken."""
-    try:
-        value = json.loads(data)
-        if _too_deep(value):
-            raise RecursionError
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise GGToolsError(f"{origin} is not valid JSON: {error.msg} ({place})") from None
-    except RecursionError:
-        raise GGToolsError(
-            f"{origin} is nested too deeply: the limit is {MAX_JSON_DEPTH}"
-        ) from None
-    except ValueError as error:
-        raise GGToolsError(f"{origin} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise GGToolsError(f"{origin} must hold a JSON object")
-    return value

@@ -13,6 +13,8 @@ from ggtools.source.loading import HEAD, embedding_name
 from ggtools.tensors import Shape
 
 PRE_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+RENAMED_PRE_NORMS = PRE_NORMS | {"post_attention_layernorm": "post_attention_norm"}
+"""The same norms, in architectures for which llama.cpp kept the source's name."""
 POST_NORMS = {
     "post_attention_layernorm": "post_attention_norm",
     "post_feedforward_layernorm": "post_ffw_norm",

@@ -10,8 +10,6 @@ from ggtools.arch.rules import TRANSPOSE, Pool, Rule
 from ggtools.formats.header import Header
 from ggtools.tensors import Interleaved, Tensor, select_rows, transposed
 
-_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
-
 
 @dataclass(frozen=True)
 class _Alternating(Rule):
@@ -53,7 +51,7 @@ def _gpt_oss(plan: Blueprint) -> None:
         plan.set("attention.sliding_window_pattern", period)
     decoder.draw_ends(plan, head_required=True)
     for layer in decoder.layers(plan):
-        layer.norms(_NORMS)
+        layer.norms(decoder.RENAMED_PRE_NORMS)
         layer.attention(bias=True, output_bias=True)
         layer.add("self_attn.sinks", "attn_sinks.weight", (config.heads,))
         layer.linear("mlp.router", "ffn_gate_inp", (count, width), bias=True)

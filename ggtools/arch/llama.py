@@ -5,6 +5,7 @@ from typing import Any
 from ggtools.arch import decoder
 from ggtools.arch.family import Blueprint, Family
 from ggtools.formats.header import Header
+from ggtools.source.rope import ORIGINAL_CONTEXT
 
 _GRANITE_KEYS = {
     "logits_scaling": "logit_scale",
@@ -68,9 +69,7 @@ def _ministral3(plan: Blueprint) -> None:
     stated = plan.config.rope().stated
     if beta := stated.real("llama_4_scaling_beta", 0, positive=False):
         plan.set("attention.temperature_scale", beta)
-        plan.set(
-            "rope.scaling.original_context_length", stated.count("original_max_position_embeddings")
-        )
+        plan.set("rope.scaling.original_context_length", stated.count(ORIGINAL_CONTEXT))
 
 
 def _restore_ministral3(header: Header) -> dict[str, Any]:
@@ -79,7 +78,7 @@ def _restore_ministral3(header: Header) -> dict[str, Any]:
     values["rope_parameters"] = (values.pop("rope_scaling") or {"rope_type": "default"}) | {
         "rope_theta": values.pop("rope_theta"),
         "llama_4_scaling_beta": header.real("attention.temperature_scale", 0),
-        "original_max_position_embeddings": original,
+        ORIGINAL_CONTEXT: original,
     }
     return values
 

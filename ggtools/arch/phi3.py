@@ -5,8 +5,7 @@ from typing import Any
 from ggtools.arch import decoder
 from ggtools.arch.family import Blueprint, Family
 from ggtools.formats.header import Header
-
-_ORIGINAL = "original_max_position_embeddings"
+from ggtools.source.rope import ORIGINAL_CONTEXT
 
 
 def _phi3(plan: Blueprint) -> None:
@@ -27,9 +26,10 @@ def _phi3(plan: Blueprint) -> None:
 
 def _restore(header: Header) -> dict[str, Any]:
     values = decoder.restore_decoder(header)
-    original = (values["rope_scaling"] or {}).get(_ORIGINAL, values["max_position_embeddings"])
+    scaling = values["rope_scaling"] or {}
+    original = scaling.get(ORIGINAL_CONTEXT, values["max_position_embeddings"])
     window = header.count("attention.sliding_window", 0)
-    return values | {_ORIGINAL: original, "sliding_window": window or None}
+    return values | {ORIGINAL_CONTEXT: original, "sliding_window": window or None}
 
 
 FAMILIES = (Family("phi3", "phi3", _phi3, _restore),)

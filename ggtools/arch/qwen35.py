@@ -13,7 +13,6 @@ from ggtools.quant.codec import Floats
 from ggtools.source.config import LINEAR
 from ggtools.tensors import Rearranged, Reshaped
 
-_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm"}
 _KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
@@ -95,7 +94,7 @@ def _qwen35(plan: Blueprint) -> None:
 
     decoder.draw_ends(plan, PLUS_ONE)
     for layer in decoder.layers(plan):
-        layer.norms(_NORMS, PLUS_ONE)
+        layer.norms(decoder.RENAMED_PRE_NORMS, PLUS_ONE)
         if config.layer_types[layer.index] == LINEAR:
             _linear_attention(layer)
         else:

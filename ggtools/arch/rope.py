@@ -8,12 +8,11 @@ import numpy as np
 from ggtools.arch.family import Blueprint
 from ggtools.errors import GGToolsError
 from ggtools.formats.header import Header
-from ggtools.source.rope import RopeSettings, llama3_divisors, yarn_magnitude
+from ggtools.source.rope import ORIGINAL_CONTEXT, RopeSettings, llama3_divisors, yarn_magnitude
 from ggtools.tensors import InMemory
 
 FREQUENCIES = "rope_freqs.weight"
 SHORT, LONG = "rope_factors_short.weight", "rope_factors_long.weight"
-_ORIGINAL = "original_max_position_embeddings"
 _LOADERS = {
     "llama3": ("llama", "granite", "mistral3"),
     "longrope": ("llama", "granite", "mistral3", "phi3"),
@@ -88,8 +87,13 @@ def _as_llama3(divisors: np.ndarray, theta: float) -> dict[str, Any] | None:
         for original in (8192, *(1 << power for power in range(3, 21))):
             candidate = llama3_divisors(theta, 2 * len(divisors), factor, low, high, original)
             if np.allclose(candidate, divisors, rtol=1e-5, atol=0):
-                bounds = {"low_freq_factor": low, "high_freq_factor": high}
-                return {"rope_type": "llama3", "factor": factor, **bounds, _ORIGINAL: original}
+                return {
+                    "rope_type": "llama3",
+                    "factor": factor,
+                    "low_freq_factor": low,
+                    "high_freq_factor": high,
+                    ORIGINAL_CONTEXT: original,
+                }
     return None
 
 
@@ -102,7 +106,7 @@ def _as_longrope(short: np.ndarray, long: np.ndarray, header: Header) -> dict[st
         "long_factor": long.tolist(),
         "factor": max(context / original, 1.0),
         "attention_factor": header.real("rope.scaling.attn_factor", 1.0),
-        _ORIGINAL: original,
+        ORIGINAL_CONTEXT: original,
     }
 
 
@@ -122,7 +126,7 @@ def restore_scaling(header: Header) -> dict[str, Any] | None:
     if kind != "yarn":
         return {"rope_type": "linear", "factor": factor} if scaled else None
     original = header.count("rope.scaling.original_context_length", header.count("context_length"))
-    scaling = {"rope_type": "yarn", "factor": factor or 1.0, _ORIGINAL: original}
+    scaling = {"rope_type": "yarn", "factor": factor or 1.0, ORIGINAL_CONTEXT: original}
     magnitude = yarn_magnitude(factor)
     if header.architecture == "mistral3":
         multiplier = header.real("rope.scaling.yarn_log_multiplier", 0)

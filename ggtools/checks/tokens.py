@@ -1,15 +1,15 @@
 """Compares a file's tokenizer with the source's: vocabulary, ids, BOS, stops and template."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.errors import listing
-from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, spelled_stops
-from ggtools.model.from_gguf.tokenizer import NOT_LOWER, NOT_UPPER, RuntimeTokenizer
+from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, spelled_stops, template_key
+from ggtools.model.from_gguf.splitting import NOT_LOWER, NOT_UPPER
+from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
 from ggtools.source.tokenizer import Added, SourceTokenizer
 from ggtools.source.tokenizer.encoding import SourceEncoder
 from ggtools.source.tokenizer.pieces import (
@@ -41,17 +41,22 @@ _CASE_CLASSES = {
 }
 
 
+def _first_difference(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _as_rendered(template: str) -> str:
+    """Jinja ignores the kind of line end, and the last one."""
+    return template.replace("\r\n", "\n").removesuffix("\n")
+
+
 def _within_reach(source: SourceTokenizer, stripping: set[str]) -> SourceTokenizer:
     """The source's tokenizer, less the features that llama.cpp lacks."""
     pieces = replace(source.pieces, normalizers=[], sentencepiece=None)
     if pieces.byte_fallback:
-        prefixed = PREPEND_SPACE in source.pieces.normalizers or any(
-            step.get("type") == "Metaspace"
-            and step.get("prepend_scheme") != "never"
-            and step.get("add_prefix_space", True)
-            for step in pieces.pre_tokenizers
-        )
-        pieces.normalizers, pieces.pre_tokenizers = [PREPEND_SPACE] * prefixed + [ESCAPE_SPACES], []
+        pieces.normalizers = [PREPEND_SPACE] * source.pieces.adds_leading_space + [ESCAPE_SPACES]
+        pieces.pre_tokenizers = []
         if pieces.scores is None:
             texts = (source.texts.get(index, "") for index in range(max(source.texts) + 1))
             pieces.scores = scores_by_merge(pieces.merges, texts)
@@ -98,10 +103,7 @@ class TokenCheck:
             yield Finding(f"the vocabulary differs: {listing(wrong, 3)}")
         ours = self.source.pieces.merges
         if self.file.model != "llama" and ours != self.file.merges:
-            pairs = enumerate(zip(ours, self.file.merges, strict=False))
-            first = next(
-                (i for i, (a, b) in pairs if a != b), min(len(ours), len(self.file.merges))
-            )
+            first = _first_difference(ours, self.file.merges)
             yield Finding(f"the merges differ from the source's, first at number {first}")
 
     def _probes(self, extra_text: str | None) -> Iterator[str]:
@@ -134,10 +136,7 @@ class TokenCheck:
             got, expected = self.file.encode(text), self.encoder.encode(text)
             if got == expected:
                 continue
-            same = next(
-                (i for i, (a, b) in enumerate(zip(got, expected, strict=False)) if a != b),
-                min(len(got), len(expected)),
-            )
+            same = _first_difference(got, expected)
             ours, theirs = (
                 [self.source.texts.get(i, "?") for i in ids[same : same + 4]]
                 for ids in (expected, got)
@@ -198,16 +197,12 @@ class TokenCheck:
     def _templates(self) -> Iterator[Finding]:
         header = self.file.header
         for name, text in self.source.templates.items():
-            key = (
-                TEMPLATE if name == "default" else f"{TEMPLATE}.{re.sub('[^A-Za-z0-9]', '_', name)}"
-            )
+            key = template_key(name)
             if key not in header:
                 yield Finding(
                     f"the chat template is missing: the source has one, but there is no {key}"
                 )
-            elif header.text(key).replace("\r\n", "\n").removesuffix("\n") != text.replace(
-                "\r\n", "\n"
-            ).removesuffix("\n"):
+            elif _as_rendered(header.text(key)) != _as_rendered(text):
                 yield Finding(f"the chat template in {key} differs from the source's")
         ours, theirs = self.source.chat, self.file.chat
         for role in ("bos", "eos") if ours and theirs else ():

@@ -27,9 +27,8 @@ class _Program(click.Group):
             terminal.tell("error", ["interrupted"])
             context.exit(130)
         except BrokenPipeError:
-            os.dup2(
-                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-            )  # Or exiting would flush.
+            # Exiting flushes standard output, which would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             context.exit(141)
 
 

@@ -1,16 +1,13 @@
 """A GGUF model's settings, read with the strictness of llama.cpp's loader."""
 
-import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint, Strings, Value, plain
-from ggtools.formats.gguf import alignment
-from ggtools.tensors import Stored
 
-_LONGEST_NAME = 63
 _REQUIRED: Any = object()
 
 
@@ -24,31 +21,9 @@ def type_name(value: Value) -> str:
         return value.dtype.name.upper()
     if isinstance(value, np.ndarray):
         return f"[{value.dtype.name.upper()}]"
-    return (
-        "STRING"
-        if isinstance(value, str)
-        else "[STRING]"
-        if isinstance(value, Strings)
-        else "[ARRAY]"
-    )
-
-
-def container_problems(checkpoint: Checkpoint) -> list[str]:
-    """What the format allows, but llama.cpp's reader does not."""
-    problems = [
-        f"key {k} nests arrays" for k, v in checkpoint.metadata.items() if isinstance(v, list)
-    ]
-    for name in checkpoint.tensors:
-        if len(name.encode(errors="replace")) > _LONGEST_NAME:
-            problems.append(f"the name {name} is over {_LONGEST_NAME} bytes")
-    stored = [(name, t) for name, t in checkpoint.tensors.items() if isinstance(t, Stored)]
-    for (_, first), (name, second) in itertools.pairwise(stored if checkpoint.files else ()):
-        end = first.offset + first.nbytes
-        if first.file is second.file and second.offset != end + -end % alignment(
-            checkpoint.metadata
-        ):
-            return [*problems, f"tensor {name} does not directly follow the one listed before it"]
-    return problems
+    if isinstance(value, Strings):
+        return "[STRING]"
+    return "STRING" if isinstance(value, str) else "[ARRAY]"
 
 
 class Header:
@@ -102,6 +77,11 @@ class Header:
     def layers(self) -> int:
         """Those that a forward pass runs: draft layers come last and are left out."""
         return self.positive("block_count", most=512) - self.count("nextn_predict_layers", 0)
+
+    def without_drafts(self, names: Iterable[str]) -> list[str]:
+        """Those of these tensors that do not belong to a draft layer."""
+        drafts = tuple(f"blk.{i}." for i in range(self.layers, self.count("block_count")))
+        return [name for name in names if not name.startswith(drafts)]
 
     def per_layer(self, key: str, default: int = _REQUIRED) -> list[int]:
         """A count that is given once, or once for each layer."""

@@ -14,6 +14,7 @@ from ggtools.quant.codec import Floats
 from ggtools.tensors import InMemory, Tensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+_LONGEST_NAME = 4096
 
 
 @dataclass
@@ -53,13 +54,17 @@ def _read_legacy(file: File) -> dict[str, Importance]:
         position += count
         return file.read(position - count, count).tobytes()
 
-    def integer() -> int:
-        return int(struct.unpack("<i", take(4))[0])
+    def integer(most: int = 1 << 31) -> int:
+        (value,) = struct.unpack("<i", take(4))
+        if value > most:
+            raise GGToolsError(
+                f"{file} is not an importance matrix: a count is {value:,}; the limit is {most:,}"
+            )
+        return int(value)
 
     entries = {}
-    count = integer()
-    for _ in range(count if count <= gguf.MAX_TENSORS else 0):
-        name, calls = to_text(take(integer())), integer()
+    for _ in range(integer(gguf.MAX_TENSORS)):
+        name, calls = to_text(take(integer(_LONGEST_NAME))), integer()
         sums = np.frombuffer(take(4 * integer()), np.float32)
         entries[name] = Importance(sums, np.array([max(calls, 1)], np.float32))
     return entries

@@ -48,6 +48,16 @@ def read_checkpoint(place: Folder | LocalFile) -> Checkpoint:
     raise GGToolsError(f"{place} is neither a GGUF nor a safetensors file")
 
 
+def read_single_model(file: LocalFile) -> Checkpoint:
+    """A model with its settings, which only a GGUF file can hold."""
+    checkpoint = read_checkpoint(file)
+    if checkpoint.format != "gguf":
+        raise GGToolsError(
+            f"{file} holds only weights; name the model's folder, which holds config.json"
+        )
+    return checkpoint
+
+
 def open_checkpoint(source: StrPath) -> Checkpoint:
     """Read the headers of a GGUF or safetensors file, an index, a folder or a hub model."""
     return read_checkpoint(locate(source, stream=True))

@@ -8,8 +8,9 @@ from typing import TypeGuard
 
 from ggtools.dtypes import SAFETENSORS_DTYPES, DType
 from ggtools.errors import GGToolsError
-from ggtools.files import MAX_TEXT_BYTES, File, parse_json
+from ggtools.files import MAX_TEXT_BYTES, File
 from ggtools.formats.checkpoint import Checkpoint, Metadata
+from ggtools.jsontext import parse_json
 from ggtools.tensors import Shape, Stored
 
 MAX_RANK = 32

@@ -1,5 +1,6 @@
 """GGUF's tokenizer keys: token types, and the spellings to which llama.cpp gives a meaning."""
 
+import re
 from enum import IntEnum
 
 PREFIX = "tokenizer.ggml."
@@ -27,6 +28,11 @@ STOP_SPELLINGS = (
 )  # fmt: skip
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 """The only keys by which a file can name other stop tokens."""
+
+
+def template_key(name: str) -> str:
+    """The key that holds the chat template of this name."""
+    return TEMPLATE if name == "default" else f"{TEMPLATE}.{re.sub('[^A-Za-z0-9]', '_', name)}"
 
 
 def spelled_stops(ids: dict[str, int]) -> list[int]:

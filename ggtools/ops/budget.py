@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from ggtools.dtypes import BF16, DTYPES, F32, DType
+from ggtools.dtypes import BF16, DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf
 from ggtools.formats.checkpoint import Checkpoint
@@ -25,6 +25,12 @@ def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None)
     return None if bits is None else int(bits * model.parameters / 8)
 
 
+def _smaller_than(top: DType, columns: int) -> list[DType]:
+    """The types worth trying for rows of this length, the smallest first."""
+    ladder = next((each for each in (_WIDE, _NARROW) if columns % each[0].block == 0), [])
+    return [dtype for dtype in (*ladder, BF16) if dtype.bits < top.bits]
+
+
 class Budget:
     """`file_size` gives the exact bytes, headers included, of a choice of types."""
 
@@ -39,16 +45,10 @@ class Budget:
         self.options: dict[str, dict[DType, int]] = {}
         for name in choose.quantizable(model):
             tensor, top = model.tensors[name], self.lossless[name]
-            choose.check_requantizing(
-                model, [name] * (tensor.dtype.quantized and tensor.dtype.name != "MXFP4"), choices
-            )
+            if tensor.dtype.quantized and tensor.dtype.name != "MXFP4":
+                choose.check_requantizing(model, [name], choices)
             fixed = name in choices.forced or (top.quantized and not choices.requantize)
-            lesser = (
-                [] if fixed or tensor.columns % 32 else _NARROW if tensor.columns % 256 else _WIDE
-            )
-            types = [
-                t for t in (*lesser, *[BF16] * (top == F32 and not fixed)) if t.bits < top.bits
-            ] + [top]
+            types = [top] if fixed else [*_smaller_than(top, tensor.columns), top]
             self.options[name] = {t: gguf.padded(t.nbytes(tensor.count), unit) for t in types}
 
     def smallest(self) -> dict[str, DType]:

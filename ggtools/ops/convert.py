@@ -90,10 +90,11 @@ def _calibrated(
 def _verify(
     opened: Opened, jobs: list[Job], temporaries: Mapping[Output, Path], workers: Workers
 ) -> "list[Report]":
+    from ggtools.ops.runnable import runnable
     from ggtools.ops.verify import verify_opened
 
     reports = verify_opened(
-        opened.source or opened.gguf,
+        runnable(opened.source or opened.gguf),
         {str(job.outputs[0].path): temporaries[job.outputs[0]] for job in jobs},
         threads=workers.threads,
         progress=workers.progress,

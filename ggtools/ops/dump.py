@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ggtools.checks.loading import load_problems
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Value, plain
 from ggtools.formats.folder import Folder
-from ggtools.formats.header import Header, UnloadableError, container_problems, type_name
+from ggtools.formats.header import type_name
 from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
@@ -104,40 +105,6 @@ def _stats(tensor: Tensor, threads: int) -> Stats:
         int(zeros.sum()),
         int(bad.sum()),
     )
-
-
-def load_problems(checkpoint: Checkpoint) -> list[str]:
-    """What would stop llama.cpp loading a GGUF file as a model."""
-    if checkpoint.get("general.type", "model") != "model":
-        return []
-    from ggtools.model import from_gguf
-    from ggtools.model.from_gguf.tokenizer import (
-        RuntimeTokenizer,
-        UnknownSplittingError,
-        has_tokenizer,
-    )
-
-    problems, unchecked = container_problems(checkpoint), []
-
-    def check_tokenizer() -> None:
-        if (
-            has_tokenizer(header := Header(checkpoint))
-            and (tokenizer := RuntimeTokenizer(header)).pre
-        ):
-            _ = tokenizer.rule
-
-    for check in (lambda: from_gguf.build(checkpoint), check_tokenizer):
-        try:
-            check()
-        except UnloadableError as error:
-            problems.append(str(error))
-        except UnknownSplittingError as error:
-            unchecked.append(f"{error}; llama.cpp will refuse it unless it does")
-        except GGToolsError:
-            pass  # An architecture or a tokenizer that we cannot judge.
-    return [
-        f"llama.cpp would not load this: {problem}" for problem in dict.fromkeys(problems)
-    ] + unchecked
 
 
 def _open(source: StrPath) -> tuple[Checkpoint, dict[str, Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ggtools.chat import ChatTemplate
+from ggtools.checks.loading import load_problems
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import gguf, safetensors
@@ -16,7 +17,6 @@ from ggtools.formats.folder import INDEX, SINGLE, Folder, LocalFolder
 from ggtools.formats.keys import typed_value
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
 from ggtools.formats.tokens import PREFIX, TEMPLATE
-from ggtools.ops.dump import load_problems
 from ggtools.ops.written import Written, copies, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers

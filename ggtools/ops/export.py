@@ -14,10 +14,12 @@ from ggtools.arch.rope import FREQUENCIES, LONG, SHORT
 from ggtools.arch.rules import Pool
 from ggtools.dtypes import BF16, DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
-from ggtools.files import StrPath, parse_json
+from ggtools.files import StrPath
+from ggtools.formats.checkpoint import to_bytes
 from ggtools.formats.folder import INDEX, SINGLE
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
+from ggtools.jsontext import parse_json
 from ggtools.ops.translate import SOURCE_KEY, SOURCE_KEY_VERSION, draw
 from ggtools.ops.written import Written, write_all
 from ggtools.parallel import Progress
@@ -36,9 +38,8 @@ _SMALL = 1 << 22
 
 def _kept(header: Header) -> Settings:
     """What our converter stored because no GGUF key holds it."""
-    kept = Settings(
-        parse_json(str(header.checkpoint.get(SOURCE_KEY, "{}")), SOURCE_KEY), SOURCE_KEY
-    )
+    stored = to_bytes(str(header.checkpoint.get(SOURCE_KEY, "{}")))
+    kept = Settings(parse_json(stored, SOURCE_KEY), SOURCE_KEY)
     if kept.count("version", SOURCE_KEY_VERSION) > SOURCE_KEY_VERSION:
         raise kept.error("version", "which needs a newer ggtools")
     return kept
@@ -61,13 +62,8 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
     pool = Pool(header.tensors)
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
-    idle = (FREQUENCIES, SHORT, LONG)
-    drafts = tuple(f"blk.{i}." for i in range(header.layers, header.count("block_count")))
-    unknown = [
-        n
-        for n in pool.unused
-        if n not in idle and n not in blueprint.idle and not n.startswith(drafts)
-    ]
+    idle = {FREQUENCIES, SHORT, LONG, *blueprint.idle}
+    unknown = [name for name in header.without_drafts(pool.unused) if name not in idle]
     for problem, names in (
         ("lacks", pool.missing),
         ("has tensors that transformers would not load:", unknown),

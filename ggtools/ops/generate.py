@@ -13,6 +13,7 @@ from ggtools.model.parts import softmax
 from ggtools.model.run import Run, computing
 from ggtools.ops.runnable import Tokenizer, open_runnable
 from ggtools.parallel import thread_count
+from ggtools.quant.codec import Floats
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,17 @@ def generate(
             return None
         return tokenizer.decode(given[-1:] + ids).removeprefix(tokenizer.decode(given[-1:]))
 
-    ids = list[int]()
-    steps = list[Step]()
-    cache = dict[object, object]()
+    def describe(logits: Floats, chosen: int) -> Step:
+        chances = softmax(logits)
+        best = np.argsort(-logits, kind="stable")[:top].tolist() if top else []
+        first, *others = (
+            Candidate(i, text_of([i]), float(logits[i]), float(chances[i])) for i in (chosen, *best)
+        )
+        return Step(first, tuple(others))
+
+    ids: list[int] = []
+    steps: list[Step] = []
+    cache: dict[object, object] = {}
     random = np.random.default_rng(seed)
     ended_by, text, shown = "max tokens", text_of([]), 0
     with computing():
@@ -101,25 +110,14 @@ def generate(
             if len(given) + len(ids) > network.context_length:
                 ended_by = "context"
                 break
-            run = Run(
-                np.array([ids[-1:] or given]),
-                threads,
-                len(given) + len(ids) - 1 if ids else 0,
-                cache,
-            )
+            fresh = ids[-1:] or given  # The cache holds all that came before.
+            run = Run(np.array([fresh]), threads, len(given) + len(ids) - len(fresh), cache)
             logits = network.logits(network.hidden(run)[:, -1:], run)[0, 0]
             if not np.isfinite(logits).all():
                 raise GGToolsError("the model's logits are not finite; try `ggtools dump --stats`")
             noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
             ids.append(int(np.argmax(logits + noise)))
-            chances = softmax(logits)
-            ranked = (
-                (ids[-1], *np.argsort(-logits, kind="stable")[:top].tolist()) if top else ids[-1:]
-            )
-            chosen, *best = (
-                Candidate(i, text_of([i]), float(logits[i]), float(chances[i])) for i in ranked
-            )
-            steps.append(Step(chosen, tuple(best)))
+            steps.append(describe(logits, ids[-1]))
             if tokenizer and ids[-1] in tokenizer.stops:
                 ended_by = "stop token"
                 break

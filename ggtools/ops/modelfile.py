@@ -110,18 +110,21 @@ def _go_template(frame: _Frame) -> str:
 
 
 def _caveats(template: ChatTemplate, frame: _Frame) -> list[str]:
-    padded = template.render(turns(f" {_MARK} "))
-    conditions = {
-        "the template takes no system prompt, so Ollama will drop one": not frame.around_system,
-        "the template trims spaces around messages; Ollama will keep them": f" {_MARK} "
-        not in padded,
-        "the template reads the date, which is fixed at today's here": "strftime_now"
-        in template.text,
-        "tool calls are not reproduced": "tool" in template.text,
-        "earlier replies keep their reasoning, which the template may drop": "</think>"
-        in template.text,
-    }
-    return [note for note, applies in conditions.items() if applies]
+    trims = f" {_MARK} " not in template.render(turns(f" {_MARK} "))
+    caveats = (
+        (not frame.around_system, "the template takes no system prompt, so Ollama will drop one"),
+        (trims, "the template trims spaces around messages; Ollama will keep them"),
+        (
+            "strftime_now" in template.text,
+            "the template reads the date, which is fixed at today's here",
+        ),
+        ("tool" in template.text, "tool calls are not reproduced"),
+        (
+            "</think>" in template.text,
+            "earlier replies keep their reasoning, which the template may drop",
+        ),
+    )
+    return [note for applies, note in caveats if applies]
 
 
 def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = False) -> Modelfile:

@@ -11,7 +11,7 @@ from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.header import Header
-from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.formats.locate import locate, read_single_model
 from ggtools.model import from_gguf, from_hf
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.model.network import Model
@@ -55,10 +55,9 @@ def open_runnable(name: StrPath, lora: StrPath | None = None) -> Runnable:
     place = locate(name)
     if isinstance(place, Folder):
         return runnable(load_source(place, lora))
-    checkpoint = read_checkpoint(place)
-    if checkpoint.format != "gguf" or lora is not None:
-        raise GGToolsError(f"{place} is a file; name the model's folder, which holds config.json")
-    return runnable(checkpoint)
+    if lora is not None:
+        raise GGToolsError(f"{place} is a file; --lora needs the model's folder")
+    return runnable(read_single_model(place))
 
 
 def sequences(

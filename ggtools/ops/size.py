@@ -13,7 +13,7 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header
-from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.formats.locate import locate, read_single_model
 from ggtools.model import from_gguf
 from ggtools.model.attention import Attention
 from ggtools.ops import choose
@@ -79,11 +79,7 @@ def _open(name: StrPath) -> tuple[Checkpoint, set[str]]:
         return _from_settings(read_config(place), place)
     if place.name.lower().endswith(".json"):
         return _from_settings(Config(place.json(), place.name), None)
-    if (checkpoint := read_checkpoint(place)).format != "gguf":
-        raise GGToolsError(
-            f"{place} holds only weights; name the model's folder or its config.json"
-        )
-    return checkpoint, set()
+    return read_single_model(place), set()
 
 
 def _attention_layers(part: object) -> Iterator[Attention]:
@@ -94,6 +90,10 @@ def _attention_layers(part: object) -> Iterator[Attention]:
             yield from _attention_layers(item)
     elif dataclasses.is_dataclass(part):
         yield from _attention_layers(tuple(vars(part).values()))
+
+
+def _share_of(name: str) -> str:
+    return next((share for share, pattern in _SHARES.items() if re.search(pattern, name)), "other")
 
 
 def _file_sizes(model: Checkpoint) -> dict[str, int]:
@@ -118,9 +118,7 @@ def size(model: StrPath, context: int | None = None) -> Size:
     }
     shares = dict.fromkeys(reversed(_SHARES), 0)
     for name, count in counts.items():
-        shares[
-            next((share for share, pattern in _SHARES.items() if re.search(pattern, name)), "other")
-        ] += count
+        shares[_share_of(name)] += count
     experts, used = header.count("expert_count", 0) or 1, header.count("expert_used_count", 0) or 1
     active = {
         name: count // experts * used if "_exps." in name else count

@@ -10,7 +10,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
-from ggtools.formats.locate import local_paths, locate, read_checkpoint
+from ggtools.formats.locate import local_paths, locate, read_single_model
 from ggtools.source.config import Config
 from ggtools.source.loading import HEAD, Source, load_source, read_config
 from ggtools.source.tokenizer import SourceTokenizer, read_tokenizer
@@ -85,11 +85,7 @@ def open_model(
             draw(config, has_head=not config.tied)  # Refuse bad settings before any download.
         source = load_source(place, lora, stream, glance)
         return Opened(_translate(source, tokenizer), source, source.paths)
-    checkpoint = read_checkpoint(place)
-    if checkpoint.format != "gguf":
-        raise GGToolsError(
-            f"{place} holds only weights; name the model's folder, which holds config.json"
-        )
+    checkpoint = read_single_model(place)
     if lora is not None or not tokenizer:
         raise GGToolsError(
             "--lora and --no-tokenizer need a model folder as the source, not a GGUF file"

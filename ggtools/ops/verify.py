@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ggtools.checks.findings import Finding
+from ggtools.checks.loading import container_problems
 from ggtools.checks.logits import Agreement, compare_logits
 from ggtools.checks.structure import Comparison
 from ggtools.checks.tokens import TokenCheck
@@ -16,17 +17,17 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import encode_value
-from ggtools.formats.header import Header, UnloadableError, container_problems
+from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.locate import open_gguf
 from ggtools.model import from_gguf
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, UnknownSplittingError, has_tokenizer
+from ggtools.model.from_gguf.splitting import UnknownSplittingError
+from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
 from ggtools.ops.plot import Plot
-from ggtools.ops.runnable import Runnable, open_runnable, runnable, sequences
+from ggtools.ops.runnable import Runnable, open_runnable, sequences
 from ggtools.parallel import Progress, thread_count
-from ggtools.source.loading import Source
 from ggtools.source.tokenizer.encoding import SourceEncoder
 from ggtools.vocab.splitting import candidates
 
@@ -150,8 +151,8 @@ def _compare_statically(
 ) -> None:
     """Settings, weights and the tokenizer: everything but the forward pass."""
     try:
-        for problem in container_problems(candidate.checkpoint):
-            raise UnloadableError(problem)
+        if problems := container_problems(candidate.checkpoint):
+            raise UnloadableError(problems[0])
         model = from_gguf.build(candidate.checkpoint)
         about_tokens = _check_tokens(source, candidate.checkpoint, text)
     except UnloadableError as error:
@@ -179,7 +180,7 @@ def _test_ids(
 
 
 def verify_opened(
-    origin: Source | Checkpoint | Runnable,
+    source: Runnable,
     files: Mapping[str, StrPath],
     *,
     text: StrPath | None = None,
@@ -189,7 +190,6 @@ def verify_opened(
 ) -> list[Report]:
     """`files` maps the name to report to the path to read."""
     threads = thread_count(threads)
-    source = origin if isinstance(origin, Runnable) else runnable(origin)
     sample = None if text is None else LocalFile.at(text).text()
     count = tokens or (DEFAULT_TOKENS if sample is None else DEFAULT_TEXT_TOKENS)
     contenders = [_Candidate(open_gguf(file)) for file in files.values()]

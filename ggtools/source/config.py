@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from ggtools.errors import GGToolsError
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS, WRAPPERS
 from ggtools.source.rope import RopeSettings, read_rope
 from ggtools.source.settings import Settings
@@ -203,9 +202,3 @@ class Config(Settings):
             section = Settings({}, self.origin)
         theta = self.real("rope_local_base_freq") if local else theta
         return read_rope(section, self, theta, head_size, legacy_names=self.model_type == "phi3")
-
-
-def require_config(values: Mapping[str, Any], folder: object) -> Config:
-    if not values:
-        raise GGToolsError(f"{folder} has no config.json, or it is empty")
-    return Config(values)

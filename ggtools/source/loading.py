@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from ggtools.errors import GGToolsError
-from ggtools.files import LocalFile, StrPath
+from ggtools.files import StrPath
 from ggtools.formats.folder import Folder, read_weights
-from ggtools.formats.locate import locate
+from ggtools.formats.locate import input_paths, locate
 from ggtools.source import lora, names, quantized
-from ggtools.source.config import Config, require_config
+from ggtools.source.config import Config
 from ggtools.tensors import Tensor
 
 HEAD = "lm_head.weight"
@@ -27,10 +27,6 @@ class Source:
     """Every local file that the model comes from."""
     notes: list[str]
 
-    @property
-    def embedding(self) -> str:
-        return embedding_name(self.config)
-
 
 def embedding_name(config: Config) -> str:
     return "transformer.wte.weight" if config.model_type == "gpt2" else "model.embed_tokens.weight"
@@ -46,7 +42,9 @@ def open_folder(source: StrPath, stream: bool = False) -> Folder:
 def read_config(folder: Folder) -> Config:
     if "config.json" not in folder and lora.CONFIG in folder:
         raise lora.unmerged(folder)
-    return require_config(folder.json("config.json"), folder)
+    if not (values := folder.json("config.json")):
+        raise GGToolsError(f"{folder} has no config.json, or it is empty")
+    return Config(values)
 
 
 def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
@@ -101,8 +99,7 @@ def load_source(
     if lora.CONFIG in folder and extra is None:
         raise lora.unmerged(folder)
     weights = read_weights(folder)
-    notes, paths = list(weights.notes), folder.paths()
-    paths += [file.path for file in weights.files if isinstance(file, LocalFile)]
+    notes, paths = list(weights.notes), input_paths(folder, weights)
     lora.refuse_wrapped_layers(weights)
     tensors = quantized.decode_all(_plain_names(weights.tensors, config, notes), config)
     _settle_head(tensors, config, glance, notes)

@@ -10,7 +10,7 @@ from ggtools.source.settings import Settings
 KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 STILL = 1e30
 """A divisor that stops a pair from turning."""
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def read_rope(
         return RopeSettings(stated, kind, theta, head_size, divisors=divisors)
 
     context = model.count("max_position_embeddings")
-    original = model.count(_ORIGINAL, stated.count(_ORIGINAL, context), least=2)
+    original = model.count(ORIGINAL_CONTEXT, stated.count(ORIGINAL_CONTEXT, context), least=2)
     if kind == "llama3":
         factor, low, high = map(stated.real, ("factor", "low_freq_factor", "high_freq_factor"))
         divisors = tuple(llama3_divisors(theta, size, factor, low, high, original))

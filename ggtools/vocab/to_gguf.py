@@ -8,9 +8,23 @@ import numpy as np
 
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Metadata, Strings
-from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType, spelled_stops
+from ggtools.formats.tokens import (
+    PREFIX,
+    SPACE,
+    STOP_KEYS,
+    TEMPLATE,
+    TokenType,
+    spelled_stops,
+    template_key,
+)
 from ggtools.source.tokenizer import SourceTokenizer
-from ggtools.source.tokenizer.pieces import ESCAPE_SPACES, PREPEND_SPACE, Step, scores_by_merge
+from ggtools.source.tokenizer.pieces import (
+    ESCAPE_SPACES,
+    PREPEND_SPACE,
+    Step,
+    prepends_space,
+    scores_by_merge,
+)
 from ggtools.vocab.splitting import recognise
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -66,9 +80,8 @@ class Translation:
         self.added = {index: token for index, token in source.added.items() if index < self.rows}
         self.tokens = [texts.get(index) or f"[PAD{index}]" for index in range(self.rows)]
         self.types = np.full(self.rows, TokenType.UNUSED, np.int32)
-        self.types[[index for index, text in texts.items() if index < self.rows and text]] = (
-            TokenType.NORMAL
-        )
+        spelled = [index for index, text in texts.items() if index < self.rows and text]
+        self.types[spelled] = TokenType.NORMAL
         for index, token in self.added.items():
             self.types[index] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
         if len(set(self.tokens)) < self.rows:
@@ -97,31 +110,26 @@ class Translation:
                 f"the normalizer ({listing(step.get('type') for step in steps)})"
             )
 
-    def _space_prefix(self) -> bool:
+    def _check_space_rules(self) -> None:
         normalizers = self.pieces.normalizers
-        escapes, prefix = ESCAPE_SPACES in normalizers, PREPEND_SPACE in normalizers
+        escapes = ESCAPE_SPACES in normalizers
         self._note_normalizers([n for n in normalizers if n not in (ESCAPE_SPACES, PREPEND_SPACE)])
         for step in self.pieces.pre_tokenizers:
+            at_spaces = step.get("type") == "Split" and step.get("pattern") == {"String": " "}
             if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
-                scheme = step.get(
-                    "prepend_scheme", "always" if step.get("add_prefix_space", True) else "never"
-                )
-                escapes, prefix = True, prefix or scheme != "never"
-                if scheme != "never":
+                escapes = True
+                if prepends_space(step):
                     self.differences.append(
                         "Metaspace's rule for leading spaces (it always adds one)"
                     )
                 if step.get("split", True) and any(SPACE in text[1:] for text in self.pieces.ids):
                     self.differences.append("splitting at spaces")
-            elif not (
-                escapes and step.get("type") == "Split" and step.get("pattern") == {"String": " "}
-            ):
+            elif not (escapes and at_spaces):  # Once escaped, there are none to split at.
                 escapes = False
                 break
         if not escapes:
             rule = json.dumps([*normalizers, *self.pieces.pre_tokenizers], ensure_ascii=False)
             raise GGToolsError(f"llama.cpp's SentencePiece cannot split text like this: {rule}")
-        return prefix
 
     def _scores(self) -> np.ndarray:
         if self.pieces.scores is not None:
@@ -130,9 +138,8 @@ class Translation:
             return scores[: self.rows]
         self._check_merges()
         scores = np.array(scores_by_merge(self.pieces.merges, self.tokens), np.float32)
-        if -scores.min() == len(
-            self.pieces.merges
-        ):  # One merge for each token: not SentencePiece's.
+        # One merge for each token means that the list is not SentencePiece's.
+        if -scores.min() == len(self.pieces.merges):
             self.differences.append(
                 "merging by a list (it joins any two pieces that spell a token)"
             )
@@ -144,7 +151,8 @@ class Translation:
         # Gemma has a plain tab in place of its byte, and llama.cpp looks for that too.
         if any(chr(int(text[3:5], 16)) not in ids or text >= "<0x80>" for text in absent):
             raise GGToolsError(f"llama.cpp needs every byte token, but lacks {listing(absent)}")
-        prefix = self._space_prefix()
+        self._check_space_rules()
+        prefix = self.pieces.adds_leading_space
         self.types[[ids[text] for text in BYTE_TOKENS if text not in absent]] = TokenType.BYTE
         if self.source.roles.get("unk", self.rows) < self.rows:
             self.types[self.source.roles["unk"]] = TokenType.UNKNOWN
@@ -218,17 +226,12 @@ class Translation:
             )
 
     def _templates(self) -> None:
-        templates = {
-            re.sub(r"[^A-Za-z0-9]", "_", n): text for n, text in self.source.templates.items()
-        }
-        if "default" in templates:
-            self.keys[TEMPLATE] = templates.pop("default")
-        else:
+        keys = {template_key(name): text for name, text in self.source.templates.items()}
+        self.keys |= keys
+        if TEMPLATE not in keys:
             self.notes.append("the model has no chat template")
-        for name, text in templates.items():
-            self.keys[f"{TEMPLATE}.{name}"] = text
-        if templates:
-            self.keys[f"{TEMPLATE}s"] = Strings.of(templates)
+        if names := [key.removeprefix(f"{TEMPLATE}.") for key in keys if key != TEMPLATE]:
+            self.keys[f"{TEMPLATE}s"] = Strings.of(names)
 
     def _settle_stripping(self, name: str) -> str:
         """No key stores rstrip, but a name containing "phi-3" switches on Phi-3's pattern of it."""

@@ -232,8 +232,5 @@ class Graph:
         )
 
     def check_all_used(self) -> None:
-        drafts = tuple(
-            f"blk.{i}." for i in range(self.header.layers, self.header.count("block_count"))
-        )
-        if unused := [name for name in self.unused if not name.startswith(drafts)]:
+        if unused := self.header.without_drafts(self.unused):
             raise UnloadableError(f"{self.header.architecture} does not use {listing(unused)}")

@@ -3,7 +3,6 @@
 import heapq
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from ggtools.chat import ChatTemplate
@@ -18,61 +17,13 @@ from ggtools.formats.tokens import (
     TokenType,
     spelled_stops,
 )
-
-_APOSTROPHES = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_CLASSIC = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-NOT_LOWER, NOT_UPPER = r"(?:(?=[\p{L}\p{M}])[^a-z])", r"(?:(?=[\p{L}\p{M}])[^A-Z])"
-
-
-def _words(letters: str, digits: str) -> str:
-    return rf"{_APOSTROPHES}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
-
-
-def _cased_words(ending: str, digits: str) -> str:
-    words = f"{_LEAD}{NOT_LOWER}*{NOT_UPPER}+{ending}|{_LEAD}{NOT_LOWER}+{NOT_UPPER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
-
-
-@dataclass(frozen=True)
-class _Rule:
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    """A word that is in the vocabulary skips merging. These rules also add BOS by default."""
-
-
-_ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
-_RULES = {
-    name: rule
-    for names, rule in {
-        "default": _Rule((r"[\p{P}\$\+<=>\^~\|]+", _CLASSIC, r"\p{N}+", "[0-9][0-9][0-9]")),
-        "gpt-2 phi-2 exaone4 mpt olmo jais": _Rule((_CLASSIC,)),
-        "smollm starcoder refact command-r codeshell exaone": _Rule((_ONE, _CLASSIC)),
-        "llama-bpe llama3 llama-v3 falcon3": _Rule((_words(r"\p{L}", _THREE),), True),
-        "dbrx smaug-bpe": _Rule((_words(r"\p{L}", _THREE),)),
-        "qwen2 deepseek-r1-qwen stablelm2": _Rule((_words(r"\p{L}", _ONE),)),
-        "qwen35": _Rule((_words(r"\p{L}\p{M}", _ONE),)),
-        "tekken pixtral": _Rule((_cased_words("", _ONE),), True),
-        "gpt-4o llama4": _Rule((_cased_words(_APOSTROPHES + "?", _THREE),)),
-        "deepseek-v3": _Rule((
-            _THREE,
-            "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-            + _BLANKS,
-        )),
-    }.items()
-    for name in names.split()
-}  # fmt: skip
+from ggtools.model.from_gguf.splitting import RULES, Rule, UnknownSplittingError
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + n) for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 _LETTER_BYTES = {letter: byte for byte, letter in _BYTE_LETTERS.items()}
-
-
-class UnknownSplittingError(GGToolsError):
-    """llama.cpp may know this pre-tokenizer, but we do not."""
 
 
 def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
@@ -128,7 +79,7 @@ class RuntimeTokenizer:
 
         bos, eos = {"gpt2": (11, 11), "llama": (1, 2), "gemma4": (-1, -1)}[self.model]
         self.bos, self.eos = self._id("bos_token_id", bos), self._id("eos_token_id", eos)
-        usual = self.model != "gpt2" or _RULES.get(self.pre, _Rule(())).whole_words
+        usual = self.model != "gpt2" or (self.pre in RULES and self.rule.whole_words)
         adds_bos = header.flag(PREFIX + "add_bos_token", usual) or self.model == "gemma4"
         self.before = [self.bos] if adds_bos and self.bos >= 0 else []
         self.after = [self.eos] if header.flag(PREFIX + "add_eos_token", False) else []
@@ -177,12 +128,12 @@ class RuntimeTokenizer:
         return {merge: rank for rank, merge in reversed(list(enumerate(self.merges)))}
 
     @property
-    def rule(self) -> _Rule:
-        if self.pre not in _RULES:
+    def rule(self) -> Rule:
+        if self.pre not in RULES:
             raise UnknownSplittingError(
                 f"{PREFIX}pre is {self.pre!r}, a pre-tokenizer that ggtools does not know"
             )
-        return _RULES[self.pre]
+        return RULES[self.pre]
 
     def _fragments(self, text: str) -> list[str | int]:
         """Special tokens are cut out one kind at a time, the longest first."""
@@ -224,16 +175,9 @@ class RuntimeTokenizer:
             words = re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE))
             whole = [word for word in words if word[0] == "\n"]
         else:
-            import regex  # `dump` builds this class to check a file, but never splits a text.
-
-            words = [text]
-            for pattern in self.rule.patterns:
-                words = [
-                    piece for word in words for piece in regex.split(f"({pattern})", word) if piece
-                ]
             words = [
                 word.encode(errors="replace").decode("latin-1").translate(_BYTE_LETTERS)
-                for word in words
+                for word in self.rule.split(text)
             ]
             whole = words if self.rule.whole_words else []
         known = {word: [word] for word in whole if word in self.ids}

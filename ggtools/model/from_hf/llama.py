@@ -6,6 +6,7 @@ from ggtools.model.attention import Attention
 from ggtools.model.from_hf.decoder import Decoder
 from ggtools.model.network import Model
 from ggtools.model.parts import FeedForward, Linear, Part, Residual, chain
+from ggtools.source.rope import ORIGINAL_CONTEXT
 
 
 class Mixtral(Decoder):
@@ -20,7 +21,7 @@ class Ministral3(Decoder):
     def attention(self, name: str, layer: int) -> Attention:
         stated = self.config.rope(layer).stated
         beta = stated.real("llama_4_scaling_beta", 0, positive=False)
-        step = stated.count("original_max_position_embeddings") if beta else 0
+        step = stated.count(ORIGINAL_CONTEXT) if beta else 0
         return replace(
             super().attention(name, layer), temperature_scale=beta, temperature_step=step
         )

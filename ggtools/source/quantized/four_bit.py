@@ -4,7 +4,7 @@ import numpy as np
 
 from ggtools.dtypes import DTYPES
 from ggtools.errors import GGToolsError
-from ggtools.files import parse_json
+from ggtools.jsontext import parse_json
 from ggtools.quant.codec import Floats, Rows
 from ggtools.quant.scaled import decode_scaled
 from ggtools.source.quantized.parts import Decoded, Module, flat, modules_with, raw_bytes

@@ -25,12 +25,8 @@ def _decoder(tokenizer: SourceTokenizer) -> Step:
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    prefixed = any(
-        step.get("type") in ("Prepend", "Metaspace")
-        for step in (*pieces.normalizers, *pieces.pre_tokenizers)
-    )
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-    return {"type": "Sequence", "decoders": [*steps, *[strip] * prefixed]}
+    return {"type": "Sequence", "decoders": [*steps, *[strip] * pieces.adds_leading_space]}
 
 
 def _post_processor(tokenizer: SourceTokenizer) -> Step:

@@ -37,6 +37,17 @@ class Pieces:
     scores: list[float] | None = None
     sentencepiece: bytes | None = None
 
+    @property
+    def adds_leading_space(self) -> bool:
+        """Whether a SentencePiece-style tokenizer puts a space before a text."""
+        return PREPEND_SPACE in self.normalizers or any(map(prepends_space, self.pre_tokenizers))
+
+
+def prepends_space(step: Step) -> bool:
+    """Whether a pre-tokenizer is a Metaspace that adds a space, in its newer or older spelling."""
+    usual = "always" if step.get("add_prefix_space", True) else "never"
+    return step.get("type") == "Metaspace" and step.get("prepend_scheme", usual) != "never"
+
 
 def split_step(pattern: str) -> Step:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

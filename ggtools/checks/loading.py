@@ -1,0 +1,54 @@
+"""What would stop llama.cpp loading a well-formed GGUF file."""
+
+import itertools
+
+from ggtools.errors import GGToolsError
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.gguf import alignment, padded
+from ggtools.formats.header import Header, UnloadableError
+from ggtools.model import from_gguf
+from ggtools.model.from_gguf.splitting import UnknownSplittingError
+from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
+from ggtools.tensors import Stored
+
+_LONGEST_NAME = 63
+
+
+def container_problems(checkpoint: Checkpoint) -> list[str]:
+    """What the format allows, but llama.cpp's reader does not."""
+    problems = [
+        f"key {k} nests arrays" for k, v in checkpoint.metadata.items() if isinstance(v, list)
+    ]
+    for name in checkpoint.tensors:
+        if len(name.encode(errors="replace")) > _LONGEST_NAME:
+            problems.append(f"the name {name} is over {_LONGEST_NAME} bytes")
+    stored = [(name, t) for name, t in checkpoint.tensors.items() if isinstance(t, Stored)]
+    for (_, first), (name, second) in itertools.pairwise(stored if checkpoint.files else ()):
+        end = padded(first.offset + first.nbytes, alignment(checkpoint.metadata))
+        if first.file is second.file and second.offset != end:
+            return [*problems, f"tensor {name} does not directly follow the one listed before it"]
+    return problems
+
+
+def _check_tokenizer(checkpoint: Checkpoint) -> None:
+    header = Header(checkpoint)
+    if has_tokenizer(header) and (tokenizer := RuntimeTokenizer(header)).pre:
+        _ = tokenizer.rule
+
+
+def load_problems(checkpoint: Checkpoint) -> list[str]:
+    """Warnings for the user. A file that does not claim to be a model gets none."""
+    if checkpoint.get("general.type", "model") != "model":
+        return []
+    problems, unchecked = container_problems(checkpoint), []
+    for check in (from_gguf.build, _check_tokenizer):
+        try:
+            check(checkpoint)
+        except UnloadableError as error:
+            problems.append(str(error))
+        except UnknownSplittingError as error:
+            unchecked.append(f"{error}; llama.cpp will refuse it unless it does")
+        except GGToolsError:
+            pass  # An architecture or a tokenizer that we cannot judge.
+    refusals = [f"llama.cpp would not load this: {each}" for each in dict.fromkeys(problems)]
+    return refusals + unchecked

@@ -31,8 +31,8 @@ FAMILIES = [case for case in CASES if not case.startswith("llama-")]
 
 @pytest.fixture(autouse=True)
 def fewer_tokens(monkeypatch):
-    monkeypatch.setattr("ggtools.ops.calibrate.FEEDBACK_TOKENS", 1024)
-    monkeypatch.setattr("ggtools.ops.calibrate.SENSITIVITY_TOKENS", 256)
+    monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 1024)
+    monkeypatch.setattr("ggtools.ops.calibrator.SENSITIVITY_TOKENS", 256)
 
 
 @pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
@@ -150,8 +150,8 @@ def test_every_family_calibrates_within_its_mixs_bytes(tiny, out, case):
 
 
 def test_experts_that_the_text_never_reaches_are_still_written(tiny, out, monkeypatch):
-    monkeypatch.setattr("ggtools.ops.calibrate.FEEDBACK_TOKENS", 2)
-    monkeypatch.setattr("ggtools.ops.calibrate.QUICK_TOKENS", 2)
+    monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 2)
+    monkeypatch.setattr("ggtools.ops.calibrator.QUICK_TOKENS", 2)
     for method in ("quick", "best"):
         assert (
             ggtools.convert(tiny("mixtral"), out, calibrate=method, verify=True, force=True)

@@ -4,6 +4,7 @@ For inputs X, a row's error e costs |X e|^2 = e H e with H = X'X. Factoring H by
 columns gives, for each block, the values that best offset all earlier blocks' errors. Scales
 are fitted to those values, and the kernel repeats the idea column by column within the block.
 The method is GPTQ's (Frantar et al., 2022) in its LDL form, with scales fitted on the way.
+A second pass then encodes each panel of columns again, against the errors of all the others.
 """
 
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ class _Panel:
     cost: np.ndarray
 
     @cached_property
+    def inverse(self) -> Floats:
+        return np.linalg.inv(self.cost).astype(np.float32)
+
+    def costs(self, errors: Floats) -> Floats:
+        """Of each row."""
+        return np.asarray(np.vecdot(errors @ self.cost.astype(np.float32), errors))
+
+    @cached_property
     def whole(self) -> Guidance:
         return _guidance(self.cost)
 
@@ -122,18 +131,30 @@ class Feedback:
             0 if extra is None else extra * squares.mean()
         )
         upper[np.diag_indices(columns)] = diagonal[order]
+        # Factoring leaves what is below the diagonal alone, so H itself can stay there.
+        for panel in self.panels:
+            upper[panel.stop :, panel] = upper[panel, panel.stop :].T
+        self._alone = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
         _factor(upper, PANEL, threads)
-        self._costs = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
+        self._helped = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
 
     def encode(self, weights: Floats, dtype: DType) -> Rows:
         out = np.empty((len(weights), dtype.nbytes(weights.shape[1])), np.uint8)
         errors = np.empty_like(weights)
-        for panel, place, cost in zip(self.panels, self.places, self._costs, strict=True):
+        spans = [slice(dtype.nbytes(each.start), dtype.nbytes(each.stop)) for each in self.places]
+        steps = list(zip(self.panels, self.places, spans, strict=True))
+        for (panel, place, span), cost in zip(steps, self._helped, strict=True):
             wanted = weights[:, place] + errors[:, : panel.start] @ self.gains[: panel.start, panel]
-            stored = out[:, dtype.nbytes(place.start) : dtype.nbytes(place.stop)] = cost.encode(
-                wanted, dtype
-            )
-            errors[:, panel] = weights[:, place] - decode(stored, dtype)
+            out[:, span] = cost.encode(wanted, dtype)
+            errors[:, panel] = weights[:, place] - decode(out[:, span], dtype)
+        for (panel, place, span), cost in zip(steps, self._alone, strict=True):
+            pull = errors[:, : panel.start] @ self.gains[panel, : panel.start].T
+            pull += errors[:, panel.stop :] @ self.gains[panel.stop :, panel]
+            shift = pull @ cost.inverse
+            again = cost.encode(weights[:, place] + shift, dtype)
+            changed = weights[:, place] - decode(again, dtype)
+            better = cost.costs(changed + shift) < cost.costs(errors[:, panel] + shift)
+            out[better, span], errors[better, panel] = again[better], changed[better]
         return out
 
 

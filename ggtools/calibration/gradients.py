@@ -185,9 +185,8 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
         return back(linear, x, flat, run)
 
     total += through(part.query, part.query_norm, to_queries * part.attention_scale, True)
-    if (
-        part.kv_source_layer is not None
-    ):  # Layers that share keys and values pass their gradients down.
+    if part.kv_source_layer is not None:
+        # Layers that share keys and values pass their gradients down.
         later = run.shared.pop(("gradient", part.kv_source_layer), (0, 0))
         to_keys, to_values = to_keys + later[0], to_values + later[1]
         if part.key is None:

@@ -13,6 +13,8 @@ from ggtools.parallel import Progress
 from ggtools.quant.codec import Floats
 from ggtools.tensors import Tensor
 
+BATCH_TOKENS = 2048
+
 
 class NotFiniteError(GGToolsError):
     """The forward pass overflowed, or met a NaN weight."""
@@ -57,7 +59,7 @@ def measure_importance(
 ) -> dict[str, Importance]:
     """The summed squared inputs of each of `tensors` that the text reaches."""
     entries: dict[str, Importance] = {}
-    batches = np.array_split(ids, -(-ids.size // 2048))
+    batches = np.array_split(ids, -(-ids.size // BATCH_TOKENS))
     steps = (layer for batch in batches for layer in layer_inputs(model, batch, threads))
     for done, layer in enumerate(steps, 1):
         for seen in layer:

@@ -5,11 +5,12 @@ of the log-likelihood of labels sampled from the model itself.
 """
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from ggtools.calibration.allocation import Options
 from ggtools.calibration.feedback import HeadFeedback
 from ggtools.calibration.gradients import Tracing, back
 from ggtools.calibration.inputs import NotFiniteError
@@ -25,6 +26,8 @@ from ggtools.tensors import Tensor
 _LOGITS_AT_ONCE = 1 << 25
 _SAMPLED_RUNS, _RUN_ROWS = 8, 16
 _BATCH_TOKENS = 1024
+_BACKWARD_WORK = 3
+"""Of a layer, in forward passes."""
 
 
 @dataclass
@@ -50,6 +53,27 @@ def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Gene
     return np.concatenate(out).reshape(x.shape)
 
 
+def _there_and_back(
+    model: Model, run: Tracing, random: np.random.Generator, advance: Callable[[int], None]
+) -> Floats:
+    """The gradient at the embedding. Layers' inputs wait on disk, lest memory grow with depth."""
+    forward = Run(run.ids, run.threads, shared=run.shared)
+    with file_errors("use", "a temporary file"), tempfile.TemporaryFile() as spool:
+        x = model.embed(forward)
+        for layer in model.layers:
+            spool.write(x.tobytes())
+            x = layer(x, forward)
+            advance(1)
+        g = _last_gradient(model, x, run, random)
+        for index, layer in reversed(list(enumerate(model.layers))):
+            spool.seek(index * x.nbytes)
+            x = np.frombuffer(spool.read(x.nbytes), np.float32).reshape(x.shape)
+            run.products.clear()
+            g = back(layer, x, g, run)
+            advance(_BACKWARD_WORK)
+    return g
+
+
 def measure_sensitivity(
     model: Model,
     tensors: Mapping[str, Tensor],
@@ -61,49 +85,31 @@ def measure_sensitivity(
     by_head: dict[str, Floats] = {}
 
     def add(name: str, columns: Floats) -> None:
-        found.setdefault(name, Sensitivity(np.zeros_like(columns))).columns += columns / (
-            2 * ids.size
-        )
+        entry = found.setdefault(name, Sensitivity(np.zeros_like(columns)))
+        entry.columns += columns / (2 * ids.size)
 
     def on_gradient(weight: Weight, x: Floats, g: Floats) -> None:
         add(weight.name, np.vecdot(g, g) @ np.square(x))
 
     def on_heads(weight: Weight, g: Floats) -> None:
         if weight.tensor is tensors.get(weight.name):  # Not a part of a fused tensor.
-            by_head[weight.name] = by_head.get(weight.name, 0) + g.transpose(1, 2, 0) @ g.swapaxes(
-                0, 1
-            )
+            covariance = g.transpose(1, 2, 0) @ g.swapaxes(0, 1)
+            by_head[weight.name] = by_head.get(weight.name, 0) + covariance
 
     random = np.random.default_rng(0)
     batches = np.array_split(ids, min(-(-ids.size // _BATCH_TOKENS), len(ids)))
-    looked_up, layers = np.zeros(model.embedding.tensor.columns, np.float32), len(model.layers)
-    for number, batch in enumerate(batches):
+    looked_up, done = np.zeros(model.embedding.tensor.columns, np.float32), 0
+
+    def advance(work: int) -> None:
+        nonlocal done
+        done += work
+        if progress:
+            total = (1 + _BACKWARD_WORK) * len(batches) * len(model.layers)
+            progress("measuring sensitivity", done, total)
+
+    for batch in batches:
         run = Tracing(batch, threads, on_gradient=on_gradient, on_heads=on_heads)
-        forward = Run(batch, threads, shared=run.shared)
-        # Each layer's input waits on disk, so that memory does not grow with depth.
-        with file_errors("use", "a temporary file"), tempfile.TemporaryFile() as spool:
-            x = model.embed(forward)
-            for index, layer in enumerate(model.layers):
-                spool.write(x.tobytes())
-                x = layer(x, forward)
-                if progress:
-                    progress(
-                        "measuring sensitivity",
-                        4 * number * layers + index + 1,
-                        4 * len(batches) * layers,
-                    )
-            g = _last_gradient(model, x, run, random)
-            for index in reversed(range(layers)):
-                spool.seek(index * x.nbytes)
-                x = np.frombuffer(spool.read(x.nbytes), np.float32).reshape(x.shape)
-                run.products.clear()
-                g = back(model.layers[index], x, g, run)
-                if progress:
-                    progress(
-                        "measuring sensitivity",
-                        4 * (number + 1) * layers - 3 * index,
-                        4 * len(batches) * layers,
-                    )
+        g = _there_and_back(model, run, random, advance)
         looked_up += np.square(g * model.embedding_scale).sum(axis=(0, 1))
     if not np.isfinite(looked_up).all():
         raise NotFiniteError("the model's predictions are not finite")
@@ -121,24 +127,41 @@ def _sample_rows(tensor: Tensor) -> Floats:
     return np.concatenate([tensor.values(start, start + _RUN_ROWS) for start in starts])
 
 
+def _measured_costs(
+    tensor: Tensor, types: Iterable[DType], known: Sensitivity
+) -> dict[DType, float]:
+    """From encoding a sample of the tensor's rows."""
+    rows, guidance, costs = _sample_rows(tensor), Guidance(known.columns), {}
+    remaining = 1.0 if known.heads is None else HeadFeedback(known.heads).remaining
+    for dtype in types:
+        errors = decode(encode(rows.view(np.uint8), F32, dtype, guidance), dtype) - rows
+        costs[dtype] = remaining * float(np.square(errors).mean(axis=0) @ known.columns)
+    return costs
+
+
 def estimate_costs(
     tensors: Mapping[str, Tensor],
-    options: Mapping[str, Sequence[DType]],
+    sizes: Mapping[str, Mapping[DType, int]],
     sensitivities: Mapping[str, Sensitivity],
     threads: int,
-) -> dict[str, dict[DType, float]]:
-    """Each tensor's cost in each of its options, from encoding a sample of its rows."""
-    costs: dict[str, dict[DType, float]] = {name: {} for name in options}
+) -> dict[str, Options]:
+    """Adds a cost to each tensor's size in each of the types that it may take."""
+    costs: dict[str, dict[DType, float]] = {}
 
-    def estimate(name: str) -> None:
-        rows, columns = _sample_rows(tensors[name]), sensitivities[name].columns
-        heads = sensitivities[name].heads
-        remaining = 1.0 if heads is None else HeadFeedback(heads).remaining
-        for dtype in options[name]:
-            errors = (
-                decode(encode(rows.view(np.uint8), F32, dtype, Guidance(columns)), dtype) - rows
-            )
-            costs[name][dtype] = remaining * float(np.square(errors).mean(axis=0) @ columns)
+    def measure(name: str) -> None:
+        costs[name] = _measured_costs(tensors[name], sizes[name], sensitivities[name])
 
-    for_each(estimate, options, threads)
-    return costs
+    for_each(measure, [n for n in sizes if n in sensitivities and len(sizes[n]) > 1], threads)
+    # A tensor that gradients do not reach is taken to be as sensitive as the typical weight.
+    per_weight = []
+    for name, measured in costs.items():
+        smallest = min(measured, key=lambda dtype: dtype.bits)
+        per_weight.append(measured[smallest] * 4**smallest.bits / tensors[name].count)
+    typical = float(np.median(per_weight or [1.0]))
+    for name in sizes.keys() - costs.keys():
+        count = max(tensors[name].count, 1 << 20)
+        costs[name] = {dtype: typical * count / 4**dtype.bits for dtype in sizes[name]}
+    return {
+        name: {dtype: (size, costs[name][dtype]) for dtype, size in by_type.items()}
+        for name, by_type in sizes.items()
+    }

@@ -39,16 +39,16 @@ class Sweep:
         def encode_rows(job: tuple[str, Tensor, int, int, int]) -> None:
             name, matrix, top, start, stop = job
             values, known = matrix.values(start, stop), self.sensitivities.get(name)
+            heads = None if known is None or known.heads is None else HeadFeedback(known.heads)
+            guidance = Guidance(known.looked_up) if known and known.looked_up is not None else None
             for dtype in self.wanted[name]:
                 with naming(name):
-                    if feedback and known and known.heads is not None:
-                        data = HeadFeedback(known.heads).encode(values, dtype, feedback)
-                    elif feedback:
-                        data = feedback.encode(values, dtype)
-                    else:
-                        looked_up = known.looked_up if known else None
-                        guidance = None if looked_up is None else Guidance(looked_up)
+                    if feedback is None:
                         data = encode(values.view(np.uint8), F32, dtype, guidance)
+                    elif heads:
+                        data = heads.encode(values, dtype, feedback)
+                    else:
+                        data = feedback.encode(values, dtype)
                 self.sink(name, dtype, top + start, data)
 
         jobs = []
@@ -76,6 +76,5 @@ class Sweep:
                 self._with_feedback(layer.pop(0))
             if progress:
                 progress("rounding with feedback", done, len(model.layers) + 1)
-        self._encode(
-            list(self.pending), None
-        )  # Lookup tables, and experts that the text never reached.
+        # What is left: lookup tables, and experts that the text never reached.
+        self._encode(list(self.pending), None)

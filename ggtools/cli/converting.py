@@ -133,9 +133,7 @@ def convert(
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH)
 @options.calibration_text
-@click.option(
-    "--tokens", type=int, default=4096, show_default=True, metavar="N", help="Tokens to run."
-)
+@click.option("--tokens", type=int, metavar="N", help="Tokens to run.  [default: 4096]")
 @options.lora
 def calibrate(**arguments: Any) -> None:
     """Save an importance matrix, for --imatrix or llama-quantize."""

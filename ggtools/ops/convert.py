@@ -70,7 +70,7 @@ def _calibrated(
     workers: Workers,
 ) -> tuple[list[Job], Callable[[Sink], None] | None]:
     """The jobs after a run on text, and what will supply their tensors if tasks will not."""
-    from ggtools.ops.calibrate import Calibrator
+    from ggtools.ops.calibrator import Calibrator
 
     calibrator = Calibrator(jobs[0].model, text, thread_count(workers.threads), workers.progress)
     if method == "quick":

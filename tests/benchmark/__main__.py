@@ -17,8 +17,8 @@ SECTIONS = {
     section.__name__.replace("_", "-"): section
     for section in (
         speed.headline, speed.small_models, speed.reading, tools.tools, scale.families, scale.scale,
-        quality.default_search, quality.every_mix, calibration.calibration_cost,
-        calibration.calibration_quality, calibration.generation,
+        scale.memory_caps, quality.default_search, quality.every_mix,
+        calibration.calibration_cost, calibration.calibration_quality, calibration.generation,
     )
 }  # fmt: skip
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

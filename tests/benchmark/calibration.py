@@ -1,24 +1,22 @@
 """Calibrated quantization, beside llama-imatrix and llama-quantize."""
 
 import json
-import sysconfig
-from pathlib import Path
 
 import ggtools
-from ggtools.ops.calibrate import QUICK_TOKENS
+from ggtools.ops.calibrator import QUICK_TOKENS
 from tests.benchmark.harness import LARGE, MODELS, THREADS, ggtools_command, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
 
-_MODULES = ("argparse", "difflib", "zipfile", "statistics", "threading", "calendar")
+_SOURCES = ("src/llama-grammar.cpp", "ggml/src/ggml-alloc.c", "common/arg.cpp", "src/unicode.cpp")
 
 
 def code_text(bench):
-    """The second text: excerpts of Python's standard library."""
-    library, path = Path(sysconfig.get_paths()["stdlib"]), bench.work / "python.txt"
+    """The second text: excerpts of llama.cpp's C and C++."""
+    texts = [(oracles.llama_cpp_source() / name).read_text("utf-8") for name in _SOURCES]
+    path = bench.work / "code.txt"
     path.write_text(
-        "".join((library / f"{name}.py").read_text("utf-8")[4000:9000] for name in _MODULES),
-        "utf-8",
+        "".join(text[at : at + 1500] for at in (4000, 9000, 14000) for text in texts), "utf-8"
     )
     return path
 
@@ -68,7 +66,7 @@ def calibration_cost(bench):
 
 def generation_speed(file):
     output = oracles.run(
-        "llama-bench", "-m", file, "-t", THREADS, "-p", 0, "-n", 32, "-r", 2, "-o", "json"
+        "llama-bench", "-m", file, "-t", THREADS, "-p", 0, "-n", 32, "-r", 3, "-o", "json"
     ).stdout
     return json.loads(output)[0]["avg_ts"]
 
@@ -83,7 +81,7 @@ def calibration_quality(bench):
         "size",
         "WikiText-2",
         "against the peer",
-        "Python code",
+        "C and C++",
         "against the peer",
     )
     for model, mix in [
@@ -96,9 +94,8 @@ def calibration_quality(bench):
             files[method] = ours(bench, model, mix, method)
         for method, file in files.items():
             cells = []
-            for text in texts[
-                : 1 if method == "norms" or (method, mix) == ("quick", "q3_k_m") else 2
-            ]:
+            judged_twice = method in ("peer", "best") or (method, mix) == ("quick", "q4_k_m")
+            for text in texts if judged_twice else texts[:1]:
                 kl, peer = bench.kl(model, file, text), bench.kl(model, files["peer"], text)
                 cells += [show(kl), f"{kl[0] / peer[0] - 1:+.0%}" * (method != "peer")]
             row(

@@ -6,9 +6,11 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import ggtools
 from tests.support import oracles
 
 THREADS = 2
@@ -122,8 +124,6 @@ class Bench:
 
     def api(self, call, repeats=3):
         """A call in this process, where imports are already paid for."""
-        import time
-
         runs = []
         for _ in range(repeats):
             self.clear()
@@ -156,8 +156,6 @@ class Bench:
 
     def folder_for_peer(self, model):
         """convert_hf_to_gguf.py fails on GPT-2's mask buffers, so it gets a copy without them."""
-        import ggtools
-
         if model != "GPT-2":
             return self.folder(model)
         copy = self.work / "gpt2-without-masks"
@@ -199,11 +197,13 @@ class Bench:
     def imatrix(self, model, chunks):
         return self.keep(f"{model}-imatrix-{chunks}.gguf", lambda: self.run_imatrix(model, chunks))
 
+    def their_path(self, model, mix, chunks=0):
+        return self.work / f"{model}-{mix}-{chunks}.gguf"
+
     def their_quant(self, model, mix, chunks=0):
         source, imatrix = self.lossless(model), chunks and self.imatrix(model, chunks)
-        return self.keep(
-            f"{model}-{mix}-{chunks}.gguf", lambda: self.quantize(source, mix, imatrix)
-        )
+        name = self.their_path(model, mix, chunks).name
+        return self.keep(name, lambda: self.quantize(source, mix, imatrix))
 
     def kl(self, model, file, text=None):
         """By llama-perplexity. The figures of files that are kept are kept too."""

@@ -55,10 +55,7 @@ def default_search(bench):
 
 def every_mix(bench):
     quantized = [name for name in MIXES if "f16" not in name and name != "f32"]
-    for model, mixes, chunks in (
-        ("GPT-2", quantized, 32),
-        (LARGE, ["q4_k_m", "q3_k_m", "q2_k"], 8),
-    ):
+    for model, mixes in (("GPT-2", quantized), (LARGE, ["q4_k_m", "q3_k_m", "q2_k"])):
         table(
             f"KL divergence on {model}",
             "mix",
@@ -69,7 +66,7 @@ def every_mix(bench):
         )
         for mix in mixes:
             cells = []
-            for used in (0, chunks):
+            for used in (0, 32):
                 theirs = bench.their_quant(model, mix, used)
                 imatrix = bench.imatrix(model, used) if used else None
                 cells += [

@@ -74,33 +74,34 @@ def families(bench):
     shutil.rmtree(folder)
 
 
+def _dense_25b():
+    return json.loads((SAMPLES / "configs" / "dense-25b.json").read_text())
+
+
 def scale(bench):
     folder = bench.work / "synthetic"
-    config = json.loads((SAMPLES / "configs" / "dense-25b.json").read_text())
     warm_up(bench, bench.folder(LARGE) / "model.safetensors")
     rows = _Table(bench, "Scale")
-    rows.add(LARGE, bench.folder(LARGE))
-    rows.add(
-        "50,688 expert tensors in 200 shards",
-        synthetic.save(folder, synthetic.many_experts(66, 256), shard_size=33_750_000),
-    )
-    print(
-        f"({len(ggtools.open(folder).tensors):,} tensors in {len(ggtools.open(folder).files)} "
-        "shards)"
-    )
-    rows.add(
-        "dense-25b's shapes, 4 layers", synthetic.save(folder, config | {"num_hidden_layers": 4})
-    )
-    rows.add(
-        "dense-25b whole, sparse shards, 1 GB cap",
-        synthetic.save(folder, config, shard_size=5 * 10**9, sparse=True),
-        repeats=1,
-        memory=10**9,
-    )
-    file = bench.out.replace(bench.work / "dense-25b.gguf")
-    check = bench.time(
-        ggtools_command("verify", folder, file, "--threads", THREADS), memory=4 * 10**9
-    )
-    print(f"\n`verify` of that file under a 4 GB cap: {check}, peak {check.memory}.")
+    rows.add(LARGE, bench.folder(LARGE), repeats=5)
+    synthetic.save(folder, _dense_25b() | {"num_hidden_layers": 4})
+    rows.add("dense-25b's shapes, 4 layers, under a 1 GB cap", folder, repeats=5, memory=10**9)
+    synthetic.save(folder, synthetic.many_experts(66, 256), shard_size=33_950_000)
+    model = ggtools.open(folder)
+    rows.add(f"{len(model.tensors):,} tensors in {len(model.files)} shards", folder)
+    shutil.rmtree(folder)
+
+
+def memory_caps(bench):
+    """All of dense-25b, in sparse shards. Its times are mostly the disk's."""
+    folder, file = bench.work / "synthetic", bench.work / "dense-25b.gguf"
+    warm_up(bench)
+    synthetic.save(folder, _dense_25b(), shard_size=5 * 10**9, sparse=True)
+    table("dense-25b, 50 GB in BF16", "", "cap on address space", "time", "peak memory")
+    timing = bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", repeats=1, memory=10**9)
+    row("`convert` to `q4_k_m`", "1 GB", timing, timing.memory)
+    bench.out.replace(file)
+    command = ggtools_command("verify", folder, file, "--threads", THREADS)
+    timing = bench.time(command, memory=4 * 10**9)
+    row("`verify`", "4 GB", timing, timing.memory)
     file.unlink()
     shutil.rmtree(folder)

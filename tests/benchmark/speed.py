@@ -33,16 +33,15 @@ def warm_up(bench, *paths):
 
 def headline(bench):
     folder, lossless = bench.folder(LARGE), bench.lossless(LARGE)
-    weights, imatrix = folder / "model.safetensors", bench.imatrix(LARGE, 8)
+    weights, imatrix = folder / "model.safetensors", bench.imatrix(LARGE, 32)
     warm_up(bench, weights, lossless)
     direct = {
         outtype: bench.their_conversion(LARGE, outtype) for outtype in ("f16", "bf16", "q8_0")
     }
     first_step = min(direct["f16"], direct["bf16"], key=lambda timing: timing.seconds)
     second_step = bench.quantize(lossless, "q4_k_m")
-    route = first_step + second_step
-    their_types = oracles.tensor_types(bench.out)
-    their_size = bench.out.stat().st_size
+    route, theirs = first_step + second_step, bench.out.replace(bench.their_path(LARGE, "q4_k_m"))
+    their_types, their_size = oracles.tensor_types(theirs), theirs.stat().st_size
 
     table(
         f"{LARGE} to q4_k_m",

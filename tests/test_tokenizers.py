@@ -312,3 +312,16 @@ def test_our_reading_of_real_vocabularies_is_llama_cpps(name):
     assert len(texts) > 40
     for text, ids in zip(texts, answers, strict=False):
         assert tokenizer.encode(text) == list(map(int, ids.split())), text
+
+
+def test_a_metaspace_that_adds_no_space_keeps_a_texts_own(sample, out):
+    save_sentencepiece(sample, with_json=True)
+    rule = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+    change_json(sample / "tokenizer.json", normalizer=None, pre_tokenizer=rule)
+    ggtools.convert(sample, out)
+    ggtools.export(out, back := out.with_name("back"))
+    exported = Tokenizer.from_file(str(back / "tokenizer.json"))
+    for text in ("the cat", " the cat"):
+        ids = exported.encode(text, add_special_tokens=False).ids
+        assert oracles.llama_ids(out, text) == ids
+        assert exported.decode(ids) == text

@@ -4,7 +4,7 @@ import json
 
 import ggtools
 from ggtools.ops.calibrator import QUICK_TOKENS
-from tests.benchmark.harness import LARGE, MODELS, THREADS, ggtools_command, row, table
+from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
 
@@ -58,17 +58,15 @@ def calibration_cost(bench):
         quick.memory,
         f"{quick.against(route)} ({quick.against(short_route)} on as few tokens)",
     )
-    names = bench.work / f"{LARGE}-{{quant}}-best.gguf"
-    options = ["--calibrate", "best", "--quant", "q4_k_m,q3_k_m", "--threads", THREADS, "--force"]
-    best = bench.time(ggtools_command("convert", folder, names, *options))
-    row("`--calibrate best`, writing `q3_k_m` as well", best, best.memory, best.against(route))
+    best = bench.convert(folder, "--calibrate", "best", repeats=1)
+    kept(best, f"{LARGE}-q4_k_m-best.gguf")
+    row("`--calibrate best`", best, best.memory, f"{route.seconds / best.seconds:.2f}")
 
 
-def generation_speed(file):
-    output = oracles.run(
-        "llama-bench", "-m", file, "-t", THREADS, "-p", 0, "-n", 32, "-r", 3, "-o", "json"
-    ).stdout
-    return json.loads(output)[0]["avg_ts"]
+def generation_speed(bench, file):
+    options = ["-m", file, "-t", THREADS, "-p", 0, "-n", 64, "-r", 3, "-o", "json"]
+    (result,) = json.loads(oracles.run(bench.program("llama-bench"), *options).stdout)
+    return f"{result['avg_ts']:.1f} ± {result['stddev_ts']:.1f}"
 
 
 def calibration_quality(bench):
@@ -116,13 +114,8 @@ def calibration_quality(bench):
 def generation(bench):
     table("Generation in llama.cpp, tokens a second", "mix", "peer's file", "`best`")
     for mix in ("q4_k_m", "q3_k_m"):
-        row(
-            f"`{mix}`",
-            *(
-                f"{generation_speed(bench.work / f'{LARGE}-{mix}-{kind}.gguf'):.1f}"
-                for kind in (32, "best")
-            ),
-        )
+        files = bench.their_quant(LARGE, mix, 32), ours(bench, LARGE, mix, "best")
+        row(f"`{mix}`", *(generation_speed(bench, file) for file in files))
 
 
 def plot(points, path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ MODELS = {
     "GPT-2": "openai-community/gpt2",
 }
 LARGE = "SmolLM2-1.7B"
+_NOT_BUILT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "OPENSSL")
 
 # A small parent, because a child's peak memory starts from its parent's.
 _LAUNCHER = """
@@ -97,6 +99,16 @@ class Bench:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
 
+    def program(self, name):
+        """One of llama.cpp's, built for this CPU: the tests' build from conda-forge has no AVX."""
+        build = self.work / "llama.cpp"
+        if not (path := build / "bin" / name).exists():
+            left_out = [f"-DLLAMA_{part}=OFF" for part in _NOT_BUILT]
+            source, release = oracles.llama_cpp_source(), "-DCMAKE_BUILD_TYPE=Release"
+            oracles.run("cmake", "-S", source, "-B", build, release, *left_out)
+            oracles.run("cmake", "--build", build, "--parallel", THREADS, "--target", name)
+        return path
+
     def time(self, command, repeats=1, patience=None, memory=None, environment=None):
         """The median run. Each starts with an empty scratch folder; the last one's output stays."""
         runs, job = [], json.dumps([patience, memory, list(map(str, command))])
@@ -139,7 +151,7 @@ class Bench:
     def quantize(self, source, mix, imatrix=None, **more):
         options = ["--imatrix", imatrix] * bool(imatrix)
         return self.time(
-            [oracles.program("llama-quantize"), *options, source, self.out, mix, THREADS], **more
+            [self.program("llama-quantize"), *options, source, self.out, mix, THREADS], **more
         )
 
     def keep(self, name, make):
@@ -191,7 +203,7 @@ class Bench:
             "--no-ppl",
         ]
         return self.time(
-            [oracles.program("llama-imatrix"), "-m", self.lossless(model), *options, "-o", self.out]
+            [self.program("llama-imatrix"), "-m", self.lossless(model), *options, "-o", self.out]
         )
 
     def imatrix(self, model, chunks):
@@ -210,20 +222,12 @@ class Bench:
         text, chunks = Path(text or self.evaluation_text), 4 if model == LARGE else 8
         base = self.work / f"{model}-{text.stem}.kld"
         record = file.with_name(f"{file.name}.{text.stem}.json")
+        command = [self.program("llama-perplexity"), "-c", 512, "-t", THREADS]
+        command += ["--kl-divergence-base", base]
         if not base.exists():
-            options = [
-                "-f",
-                text,
-                "-c",
-                512,
-                "--chunks",
-                chunks,
-                "-t",
-                THREADS,
-                "--kl-divergence-base",
-                base,
-            ]
-            oracles.run("llama-perplexity", "-m", self.lossless(model), *options)
+            oracles.run(*command, "-m", self.lossless(model), "-f", text, "--chunks", chunks)
         if not record.exists() or record.stat().st_mtime < file.stat().st_mtime:
-            record.write_text(json.dumps(oracles.llama_kl(file, base)))
+            done = oracles.run(*command, "-m", file, "--kl-divergence")
+            figures = re.search(r"Mean +KLD: +(\S+) . +(\S+)", (done.stdout + done.stderr).decode())
+            record.write_text(json.dumps([float(figure) for figure in figures.groups()]))
         return tuple(json.loads(record.read_text()))

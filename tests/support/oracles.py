@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -96,24 +95,6 @@ def llama_logits(model, text, context=256):
 def llama_text(model, prompt, count):
     flags = ["-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 2, "-c", 256]
     return run("llama-completion", "-m", model, "-p", prompt, *flags).stdout.decode()
-
-
-def llama_kl(model, base):
-    """The mean KL divergence from the logits saved in `base`, and its standard error."""
-    done = run(
-        "llama-perplexity",
-        "-m",
-        model,
-        "-c",
-        512,
-        "-t",
-        2,
-        "--kl-divergence-base",
-        base,
-        "--kl-divergence",
-    )
-    figures = re.search(r"Mean +KLD: +(\S+) . +(\S+)", (done.stdout + done.stderr).decode())
-    return float(figures[1]), float(figures[2])
 
 
 def load_in_transformers(folder):

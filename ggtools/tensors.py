@@ -64,7 +64,7 @@ class Tensor(ABC):
     def part(self, start: int, stop: int) -> "Tensor":
         """A range of a matrix's rows, or of a vector's items."""
         if len(self.shape) == 1:
-            return Rearranged(self, (stop - start,), _Items(slice(start, stop)))
+            return Rearranged(self, (stop - start,), _Items(np.arange(start, stop)))
         return self.window(start, (stop - start, self.columns))
 
     def item(self, index: int) -> "Tensor":
@@ -166,11 +166,11 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
 
 
 class _Items:
-    def __init__(self, index: slice | np.ndarray) -> None:
+    def __init__(self, index: np.ndarray) -> None:
         self.index = index
 
     def __call__(self, values: Floats) -> Floats:
-        return values[:, self.index]
+        return values.take(self.index, axis=1)  # Indexing would give column-major order.
 
 
 class Rearranged(Tensor):

@@ -28,6 +28,7 @@ F32, F16, BF16 = (dtypes.FLOATS.index(each) for each in (dtypes.F32, dtypes.F16,
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 _REBIAS = (127 - 15) << 23
+_BAND = 256  # Rows transposed in one go, so that each cache line of the output is filled at once.
 
 
 @inline
@@ -88,18 +89,19 @@ def build_transpose() -> Kernel:
     def transpose(source: int, stride: int, height: int, width: int, size: int, out: int) -> int:
         """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours."""
         words, tile_width = stack(LANES, ints(0)), 4 * LANES // size
-        for down in range(0, height, LANES):
-            top = min(down, height - LANES)
+        for band in range(0, height, _BAND):
             for across in range(0, width * size, 4 * LANES):
                 left = min(across // size, width - tile_width)
-                load_columns(words, source + top * stride + size * left, stride, LANES - 1)
-                corner = out + size * (left * height + top)
-                for i in range(LANES):
-                    if size == 4:
-                        store_words(corner + 4 * i * height, words[i])
-                    else:
-                        store_halves(corner + 4 * i * height, words[i])
-                        store_halves(corner + (4 * i + 2) * height, words[i] >> 16)
+                for down in range(band, min(band + _BAND, height), LANES):
+                    top = min(down, height - LANES)
+                    load_columns(words, source + top * stride + size * left, stride, LANES - 1)
+                    corner = out + size * (left * height + top)
+                    for i in range(LANES):
+                        if size == 4:
+                            store_words(corner + 4 * i * height, words[i])
+                        else:
+                            store_halves(corner + 4 * i * height, words[i])
+                            store_halves(corner + (4 * i + 2) * height, words[i] >> 16)
         return 0
 
     return transpose

@@ -326,9 +326,10 @@ def test_pickles_are_never_loaded(sample, refused):
     refused("pytorch_model.bin", "save_pretrained")
 
 
-def test_bom_crlf_letter_case_and_an_ascii_locale_change_nothing(sample, out, unchanged):
+def test_bom_crlf_case_key_order_and_an_ascii_locale_change_nothing(sample, out, unchanged):
     for path in sample.glob("*.json"):
-        text = json.dumps(json.loads(path.read_text("utf-8")), indent=1, ensure_ascii=False)
+        values = json.loads(path.read_text("utf-8"), object_pairs_hook=lambda p: dict(p[::-1]))
+        text = json.dumps(values, indent=1, ensure_ascii=False)
         path.write_bytes(
             text.replace("\n", "\r\n").replace('"llama"', '"LLaMA"').encode("utf-8-sig")
         )

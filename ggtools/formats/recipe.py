@@ -18,11 +18,9 @@ def read(file: File) -> dict[str, str]:
     types = recipe.get("types")
     if recipe.get("format") != FORMAT:
         raise GGToolsError(f'{file} is not a recipe: its "format" must be "{FORMAT}"')
-    if recipe.get("version") != VERSION:
-        raise GGToolsError(
-            f"{file} has recipe version {recipe.get('version')}; this ggtools reads version "
-            f"{VERSION}"
-        )
+    if (version := recipe.get("version")) != VERSION:
+        shown = json.dumps(version)
+        raise GGToolsError(f"{file} has recipe version {shown}; this ggtools reads {VERSION}")
     if not isinstance(types, dict) or not all(isinstance(name, str) for name in types.values()):
         raise GGToolsError(f'{file}: "types" must map tensor names to type names')
     return types

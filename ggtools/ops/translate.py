@@ -54,7 +54,7 @@ def metadata_of(
         "general.type": "model",
         "general.name": name,
     }
-    own: Metadata = {SOURCE_KEY: json.dumps(kept, separators=(",", ":"))}
+    own: Metadata = {SOURCE_KEY: json.dumps(kept, separators=(",", ":"), sort_keys=True)}
     return general | blueprint.keys | own | vocabulary, notes
 
 

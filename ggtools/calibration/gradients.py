@@ -39,8 +39,8 @@ _STEP = 1e-2
 class Tracing(Run):
     """A run that remembers a layer's products, since going backward needs them again."""
 
-    on_gradient: Callable[[Weight, Floats, Floats], None] = lambda *_: None
-    """Is shown each weight's inputs and the gradient at its outputs."""
+    on_gradient: Callable[[Weight, Floats, Floats, Floats], None] = lambda *_: None
+    """Is shown each weight's inputs, the gradient at its outputs, and that at its inputs."""
     on_heads: Callable[[Weight, Floats], None] = lambda *_: None
     """Is shown the gradient at a query or key projection's outputs, as (tokens, heads, size)."""
     products: dict[object, Floats] = field(default_factory=dict)
@@ -65,7 +65,6 @@ def _slope(function: Callable[[Floats], Floats], x: Floats) -> Floats:
 @back.register
 def _(part: Linear, x: Floats, g: Floats, run: Tracing) -> Floats:
     tensor, flat = part.weight.tensor, g.reshape(-1, g.shape[-1])
-    run.on_gradient(part.weight, x.reshape(-1, x.shape[-1]), flat)
     out = np.zeros((len(flat), tensor.columns), np.float32)
     halves = slice(0, tensor.columns // 2), slice(tensor.columns // 2, None)
     for start, stop in tensor.chunks(1 << 23):
@@ -75,6 +74,7 @@ def _(part: Linear, x: Floats, g: Floats, run: Tracing) -> Floats:
             out[:, half] += rows @ values[:, half]
 
         for_each(add, halves, min(run.threads, 2))
+    run.on_gradient(part.weight, x.reshape(out.shape), flat, out)
     return out.reshape(x.shape)
 
 

@@ -6,7 +6,7 @@ of the log-likelihood of labels sampled from the model itself.
 
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from ggtools.tensors import Tensor
 _LOGITS_AT_ONCE = 1 << 25
 _SAMPLED_RUNS, _RUN_ROWS = 8, 16
 _BATCH_TOKENS = 1024
+_BLOCKS = (32, 256)
 _BACKWARD_WORK = 3
 """Of a layer, in forward passes."""
 
@@ -39,6 +40,15 @@ class Sensitivity:
     """For an embedding, the part of `columns` that is due to looking rows up."""
     heads: Floats | None = None
     """For queries and keys, the covariance of the gradient within each head."""
+    input_rounding: dict[int, float] = field(default_factory=dict)
+    """What it costs to round the inputs to 8 bits, by the size of the blocks that share a scale."""
+
+
+def _rounding_errors(x: Floats, block: int) -> Floats:
+    """On a CPU, llama.cpp rounds a quantized weight's inputs so, in blocks as long as its own."""
+    blocks = x.reshape(-1, block)
+    steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, 1e-30)
+    return np.asarray(np.rint(blocks / steps) * steps - blocks).reshape(x.shape)
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
@@ -88,8 +98,12 @@ def measure_sensitivity(
         entry = found.setdefault(name, Sensitivity(np.zeros_like(columns)))
         entry.columns += columns / (2 * ids.size)
 
-    def on_gradient(weight: Weight, x: Floats, g: Floats) -> None:
+    def on_gradient(weight: Weight, x: Floats, g: Floats, to_inputs: Floats) -> None:
         add(weight.name, np.vecdot(g, g) @ np.square(x))
+        costs = found[weight.name].input_rounding
+        for block in (each for each in _BLOCKS if x.shape[1] % each == 0):
+            effects = np.vecdot(to_inputs, _rounding_errors(x, block))
+            costs[block] = costs.get(block, 0) + float(effects @ effects) / (2 * ids.size)
 
     def on_heads(weight: Weight, g: Floats) -> None:
         if weight.tensor is tensors.get(weight.name):  # Not a part of a fused tensor.
@@ -136,6 +150,7 @@ def _measured_costs(
     for dtype in types:
         errors = decode(encode(rows.view(np.uint8), F32, dtype, guidance), dtype) - rows
         costs[dtype] = remaining * float(np.square(errors).mean(axis=0) @ known.columns)
+        costs[dtype] += known.input_rounding.get(dtype.block, 0)
     return costs
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from ggtools.dtypes import BF16, DTYPES, DType
+from ggtools.dtypes import DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf
 from ggtools.formats.checkpoint import Checkpoint
@@ -11,8 +11,10 @@ from ggtools.ops import choose
 from ggtools.units import format_size, parse_size
 
 FULLNESS = 0.99
-_WIDE = [DTYPES[n] for n in ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")]
-_NARROW = [DTYPES[n] for n in ("IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")]
+_LADDER = (
+    "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "IQ4_NL", "Q4_1", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0",
+    "BF16",
+)  # fmt: skip
 
 
 def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None) -> int | None:
@@ -27,8 +29,8 @@ def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None)
 
 def _smaller_than(top: DType, columns: int) -> list[DType]:
     """The types worth trying for rows of this length, the smallest first."""
-    ladder = next((each for each in (_WIDE, _NARROW) if columns % each[0].block == 0), [])
-    return [dtype for dtype in (*ladder, BF16) if dtype.bits < top.bits]
+    ladder = (DTYPES[name] for name in _LADDER)
+    return [dtype for dtype in ladder if columns % dtype.block == 0 and dtype.bits < top.bits]
 
 
 class Budget:

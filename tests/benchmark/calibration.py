@@ -8,6 +8,7 @@ from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
 
+_MIXES = ("q4_k_m", "q3_k_m")
 _SOURCES = ("src/llama-grammar.cpp", "ggml/src/ggml-alloc.c", "common/arg.cpp", "src/unicode.cpp")
 
 
@@ -69,51 +70,45 @@ def generation_speed(bench, file):
     return f"{result['avg_ts']:.1f} ± {result['stddev_ts']:.1f}"
 
 
-def calibration_quality(bench):
-    texts, points = (bench.evaluation_text, code_text(bench)), {}
+def _files(bench, model, mix):
+    methods = ("norms", "quick", "best") if model == LARGE else ("quick", "best")
+    peer = bench.their_quant(model, mix, 32)
+    return {"peer": peer} | {method: ours(bench, model, mix, method) for method in methods}
+
+
+def _judge(bench, activations):
+    texts = bench.evaluation_text, code_text(bench)
     table(
-        "KL divergence after calibration",
-        "model",
-        "mix",
-        "method",
-        "size",
-        "WikiText-2",
-        "against the peer",
-        "C and C++",
-        "against the peer",
+        f"KL divergence after calibration, with {activations} activations",
+        *("model", "mix", "method", "size"),
+        *("WikiText-2", "against the peer", "C and C++", "against the peer"),
     )
-    for model, mix in [
-        (LARGE, "q4_k_m"),
-        (LARGE, "q3_k_m"),
-        *((name, "q4_k_m") for name in MODELS if name != LARGE),
-    ]:
-        files = {"peer": bench.their_quant(model, mix, 32)}
-        for method in ("norms", "quick", "best") if model == LARGE else ("quick", "best"):
-            files[method] = ours(bench, model, mix, method)
+    cases = [(LARGE, mix) for mix in _MIXES] + [(m, "q4_k_m") for m in MODELS if m != LARGE]
+    for model, mix in cases:
+        files = _files(bench, model, mix)
         for method, file in files.items():
             cells = []
-            judged_twice = method in ("peer", "best") or (method, mix) == ("quick", "q4_k_m")
-            for text in texts if judged_twice else texts[:1]:
-                kl, peer = bench.kl(model, file, text), bench.kl(model, files["peer"], text)
+            for text in texts:
+                kl, peer = (bench.kl(model, f, text, activations) for f in (file, files["peer"]))
                 cells += [show(kl), f"{kl[0] / peer[0] - 1:+.0%}" * (method != "peer")]
-            row(
-                model,
-                f"`{mix}`",
-                method,
-                f"{file.stat().st_size / 1e6:,.1f} MB",
-                *cells,
-                *[""] * (4 - len(cells)),
+            row(model, f"`{mix}`", method, f"{file.stat().st_size / 1e6:,.1f} MB", *cells)
+
+
+def calibration_quality(bench):
+    for activations in ("8-bit", "float"):
+        _judge(bench, activations)
+    points = {}
+    for mix in _MIXES:
+        for method, file in _files(bench, LARGE, mix).items():
+            points.setdefault(method, []).append(
+                (file.stat().st_size / 1e6, *bench.kl(LARGE, file))
             )
-            if model == LARGE:
-                points.setdefault(method, []).append(
-                    (file.stat().st_size / 1e6, *bench.kl(model, file))
-                )
     plot(points, bench.work / "calibration.png")
 
 
 def generation(bench):
     table("Generation in llama.cpp, tokens a second", "mix", "peer's file", "`best`")
-    for mix in ("q4_k_m", "q3_k_m"):
+    for mix in _MIXES:
         files = bench.their_quant(LARGE, mix, 32), ours(bench, LARGE, mix, "best")
         row(f"`{mix}`", *(generation_speed(bench, file) for file in files))
 

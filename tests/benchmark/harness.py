@@ -217,13 +217,17 @@ class Bench:
         name = self.their_path(model, mix, chunks).name
         return self.keep(name, lambda: self.quantize(source, mix, imatrix))
 
-    def kl(self, model, file, text=None):
-        """By llama-perplexity. The figures of files that are kept are kept too."""
+    def kl(self, model, file, text=None, activations="float"):
+        """By llama-perplexity. The figures of files that are kept are kept too.
+
+        conda-forge's build hands a batch to BLAS in float32. Ours, which has no BLAS, rounds the
+        activations to 8 bits, as either does when it generates.
+        """
+        judge = {"float": oracles.program, "8-bit": self.program}[activations]("llama-perplexity")
         text, chunks = Path(text or self.evaluation_text), 4 if model == LARGE else 8
-        base = self.work / f"{model}-{text.stem}.kld"
-        record = file.with_name(f"{file.name}.{text.stem}.json")
-        command = [self.program("llama-perplexity"), "-c", 512, "-t", THREADS]
-        command += ["--kl-divergence-base", base]
+        base = self.work / f"{model}-{text.stem}-{activations}.kld"
+        record = file.with_name(f"{file.name}.{text.stem}-{activations}.json")
+        command = [judge, "-c", 512, "-t", THREADS, "--kl-divergence-base", base]
         if not base.exists():
             oracles.run(*command, "-m", self.lossless(model), "-f", text, "--chunks", chunks)
         if not record.exists() or record.stat().st_mtime < file.stat().st_mtime:

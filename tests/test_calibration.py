@@ -149,6 +149,18 @@ def test_every_family_calibrates_within_its_mixs_bytes(tiny, out, case):
     assert np.corrcoef(logits.ravel(), our_logits(best.path, ids).ravel())[0, 1] > 0.9
 
 
+def test_best_gives_short_blocks_to_a_weight_whose_inputs_have_an_outlier(sample, out):
+    set_value(sample, 300, "model.norm.weight", 0)
+    set_value(sample, 0, "model.embed_tokens.weight", (slice(None), 0))
+    logits = {}
+    for mix, method in (("f32", "none"), ("q4_k", "quick"), ("q4_k", "best")):
+        ggtools.convert(sample, out, mix, calibrate=method, force=True)
+        # Too few tokens for BLAS, so llama.cpp rounds the activations.
+        logits[method] = oracles.llama_logits(out, "The quick brown fox")[1]
+    assert DTYPES[oracles.tensor_types(out)["token_embd.weight"]].block <= 32
+    assert np.std(logits["best"] - logits["none"]) < 0.7 * np.std(logits["quick"] - logits["none"])
+
+
 def test_experts_that_the_text_never_reaches_are_still_written(tiny, out, monkeypatch):
     monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 2)
     monkeypatch.setattr("ggtools.ops.calibrator.QUICK_TOKENS", 2)

@@ -9,6 +9,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -64,7 +65,7 @@ class Tensor(ABC):
     def part(self, start: int, stop: int) -> "Tensor":
         """A range of a matrix's rows, or of a vector's items."""
         if len(self.shape) == 1:
-            return Rearranged(self, (stop - start,), _Items(np.arange(start, stop)))
+            return select_rows(self, self.columns, range(start, stop))
         return self.window(start, (stop - start, self.columns))
 
     def item(self, index: int) -> "Tensor":
@@ -162,15 +163,8 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
     if axis == -2:
         return _RowSelection(base, period, order, tuple(sizes))
     items = np.add.outer(np.arange(0, base.columns, period), order).ravel()
-    return Rearranged(base, tuple(sizes), _Items(items))
-
-
-class _Items:
-    def __init__(self, index: np.ndarray) -> None:
-        self.index = index
-
-    def __call__(self, values: Floats) -> Floats:
-        return values.take(self.index, axis=1)  # Indexing would give column-major order.
+    # Indexing would give column-major order.
+    return Rearranged(base, tuple(sizes), partial(np.take, indices=items, axis=1))
 
 
 class Rearranged(Tensor):

@@ -21,12 +21,13 @@ from ggtools.model.parts import chain, softmax
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.codec import Floats, Guidance, decode, encode
+from ggtools.quant.layouts import LAYOUTS
 from ggtools.tensors import Tensor
 
 _LOGITS_AT_ONCE = 1 << 25
 _SAMPLED_RUNS, _RUN_ROWS = 8, 16
 _BATCH_TOKENS = 1024
-_BLOCKS = (32, 256)
+_BLOCKS = {dtype.block for dtype in LAYOUTS}
 _BACKWARD_WORK = 3
 """Of a layer, in forward passes."""
 

@@ -38,9 +38,7 @@ class Runnable:
             header = Header(origin)
             return RuntimeTokenizer(header) if has_tokenizer(header) else None
         try:
-            return SourceEncoder(
-                read_tokenizer(origin.tokenizer_folder, origin.config, origin.folder)
-            )
+            return SourceEncoder(read_tokenizer(origin.folder, origin.config, origin.adapter))
         except NoTokenizerError:
             return None
 

@@ -62,7 +62,7 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
     notes: tuple[str, ...] = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
     if folder:
         try:
-            metadata, _ = metadata_of(blueprint, read_tokenizer(folder, config, folder), title)
+            metadata, _ = metadata_of(blueprint, read_tokenizer(folder, config), title)
             notes = ()
         except GGToolsError as error:
             notes += (str(error),)

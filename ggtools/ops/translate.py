@@ -62,9 +62,7 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
     blueprint = draw(source.config, HEAD in source.tensors)
     tensors = blueprint.assemble(source.tensors)
     tokenizer = (
-        read_tokenizer(source.tokenizer_folder, source.config, source.folder)
-        if with_tokenizer
-        else None
+        read_tokenizer(source.folder, source.config, source.adapter) if with_tokenizer else None
     )
     metadata, notes = metadata_of(blueprint, tokenizer, source.folder.title)
     return Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))

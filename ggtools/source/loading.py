@@ -22,7 +22,7 @@ class Source:
     config: Config
     tensors: dict[str, Tensor]
     """If the head is tied, it is absent."""
-    tokenizer_folder: Folder
+    adapter: Folder | None
     paths: list[Path]
     """Every local file that the model comes from."""
     notes: list[str]
@@ -103,11 +103,8 @@ def load_source(
     lora.refuse_wrapped_layers(weights)
     tensors = quantized.decode_all(_plain_names(weights.tensors, config, notes), config)
     _settle_head(tensors, config, glance, notes)
-    tokenizer_folder = folder
     if extra is not None:
         tensors, config = lora.merge(tensors, config, extra, embedding_name(config), HEAD)
         _settle_head(tensors, config, glance, notes if not config.tied else [])
         paths += extra.paths()
-        if any(name in extra for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            tokenizer_folder = extra
-    return Source(folder, config, tensors, tokenizer_folder, paths, notes)
+    return Source(folder, config, tensors, extra, paths, notes)

@@ -225,8 +225,13 @@ def _read_templates(folder: Folder, config: Settings) -> dict[str, str]:
     return stated | templates
 
 
-def read_tokenizer(folder: Folder, model: Config, model_folder: Folder) -> SourceTokenizer:
-    """`folder` has the tokenizer's files: `model_folder`, unless an adapter brings its own."""
+def read_tokenizer(
+    model_folder: Folder, model: Config, adapter: Folder | None = None
+) -> SourceTokenizer:
+    """The model's tokenizer, unless an adapter brings its own."""
+    folder = model_folder
+    if adapter and any(n in adapter for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        folder = adapter
     config = Settings(folder.json("tokenizer_config.json"), "tokenizer_config.json")
     tokenizer = SourceTokenizer(read_pieces(folder, config, model.model_type))
     _read_added(tokenizer, folder, config)

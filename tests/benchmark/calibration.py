@@ -66,7 +66,7 @@ def calibration_cost(bench):
 
 def generation_speed(bench, file):
     options = ["-m", file, "-t", THREADS, "-p", 0, "-n", 64, "-r", 3, "-o", "json"]
-    (result,) = json.loads(oracles.run(bench.program("llama-bench"), *options).stdout)
+    (result,) = json.loads(oracles.run(oracles.program("llama-bench"), *options).stdout)
     return f"{result['avg_ts']:.1f} ± {result['stddev_ts']:.1f}"
 
 

@@ -21,7 +21,6 @@ MODELS = {
     "GPT-2": "openai-community/gpt2",
 }
 LARGE = "SmolLM2-1.7B"
-_NOT_BUILT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "OPENSSL")
 
 # A small parent, because a child's peak memory starts from its parent's.
 _LAUNCHER = """
@@ -99,16 +98,6 @@ class Bench:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
 
-    def program(self, name):
-        """One of llama.cpp's, built for this CPU: the tests' build from conda-forge has no AVX."""
-        build = self.work / "llama.cpp"
-        if not (path := build / "bin" / name).exists():
-            left_out = [f"-DLLAMA_{part}=OFF" for part in _NOT_BUILT]
-            source, release = oracles.llama_cpp_source(), "-DCMAKE_BUILD_TYPE=Release"
-            oracles.run("cmake", "-S", source, "-B", build, release, *left_out)
-            oracles.run("cmake", "--build", build, "--parallel", THREADS, "--target", name)
-        return path
-
     def time(self, command, repeats=1, patience=None, memory=None, environment=None):
         """The median run. Each starts with an empty scratch folder; the last one's output stays."""
         runs, job = [], json.dumps([patience, memory, list(map(str, command))])
@@ -151,7 +140,7 @@ class Bench:
     def quantize(self, source, mix, imatrix=None, **more):
         options = ["--imatrix", imatrix] * bool(imatrix)
         return self.time(
-            [self.program("llama-quantize"), *options, source, self.out, mix, THREADS], **more
+            [oracles.program("llama-quantize"), *options, source, self.out, mix, THREADS], **more
         )
 
     def keep(self, name, make):
@@ -203,7 +192,7 @@ class Bench:
             "--no-ppl",
         ]
         return self.time(
-            [self.program("llama-imatrix"), "-m", self.lossless(model), *options, "-o", self.out]
+            [oracles.program("llama-imatrix"), "-m", self.lossless(model), *options, "-o", self.out]
         )
 
     def imatrix(self, model, chunks):
@@ -223,7 +212,9 @@ class Bench:
         conda-forge's build hands a batch to BLAS in float32. Ours, which has no BLAS, rounds the
         activations to 8 bits, as either does when it generates.
         """
-        judge = {"float": oracles.program, "8-bit": self.program}[activations]("llama-perplexity")
+        judge = {"float": oracles.older_program, "8-bit": oracles.program}[activations](
+            "llama-perplexity"
+        )
         text, chunks = Path(text or self.evaluation_text), 4 if model == LARGE else 8
         base = self.work / f"{model}-{text.stem}-{activations}.kld"
         record = file.with_name(f"{file.name}.{text.stem}-{activations}.json")

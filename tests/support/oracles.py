@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.support.places import ORACLES
+from tests.support.places import LLAMA_BUILD, LLAMA_SOURCE, OLDER_LLAMA, OLLAMA
 
 
 def unavailable(what):
@@ -29,22 +29,34 @@ def library(name):
         return unavailable(name)
 
 
+def _program_in(home, name):
+    folders = home / "bin", home / "bin" / "Release", home / "Library" / "bin"
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
+
+
 def program(name):
-    home = ORACLES / ("ollama" if name == "ollama" else "llama")
-    folders = os.pathsep.join(map(str, (home / "bin", home / "Library" / "bin")))
-    return shutil.which(name, path=folders) or shutil.which(name) or unavailable(name)
+    """Ollama, or one of current llama.cpp's programs. The PATH is not used: its age is unknown."""
+    if name == "ollama":
+        return _program_in(OLLAMA, name) or unavailable("Ollama, which needs conda,")
+    needs = "cmake and a C++ compiler"
+    return _program_in(LLAMA_BUILD, name) or unavailable(f"{name}, whose build needs {needs},")
+
+
+def older_program(name):
+    """One of llama.cpp b9222's, from conda-forge. It multiplies batches in float32."""
+    return _program_in(OLDER_LLAMA, name) or unavailable(f"b9222's {name}, which needs conda,")
 
 
 def run(name, *arguments, stdin=None):
-    command = [program(name), *map(str, arguments)]
+    """`name` is a program's name, or its path."""
+    command = [name if os.path.isabs(name) else program(name), *map(str, arguments)]
     done = subprocess.run(command, input=stdin or b"", capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done
 
 
 def llama_cpp_source():
-    source = ORACLES / "llama.cpp"
-    return source if source.is_dir() else unavailable("llama.cpp's source")
+    return LLAMA_SOURCE if LLAMA_SOURCE.is_dir() else unavailable("llama.cpp's source")
 
 
 def converter_command(folder, output, outtype):
@@ -73,8 +85,11 @@ def llama_ids(model, text, bos=False):
     return json.loads(run("llama-tokenize", "-m", model, *flags, stdin=text.encode()).stdout)
 
 
-def llama_logits(model, text, context=256):
-    """The ids that llama.cpp makes of a text, and its logits for them, all in float32."""
+def llama_logits(model, text, context=256, results="llama-results"):
+    """The ids that llama.cpp makes of a text, and its logits for them.
+
+    It computes in float32, but rounds the inputs of any weight that is not F32.
+    """
     with tempfile.TemporaryDirectory() as folder:
         prompt, out = Path(folder, "prompt.txt"), Path(folder, "out.gguf")
         # llama-results aborts at some lengths, where its buffer lacks padding.
@@ -82,7 +97,7 @@ def llama_logits(model, text, context=256):
             prompt.write_bytes((text + ending).encode())
             flags = ["-c", context, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
             try:
-                run("llama-results", "-m", model, "-bf", prompt, "-o", out, *flags)
+                run(results, "-m", model, "-bf", prompt, "-o", out, *flags)
                 break
             except AssertionError as error:
                 if "obj_new" not in str(error):

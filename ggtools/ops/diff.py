@@ -1,17 +1,16 @@
 """`ggtools diff`."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ggtools.checks.weights import measure
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.locate import open_checkpoint
-from ggtools.model.run import computing
 from ggtools.ops.dump import Key, summarise_key
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.tensors import Tensor
@@ -66,6 +65,42 @@ def _same_bytes(a: Tensor, b: Tensor) -> bool:
     return alike and all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in a.chunks())
 
 
+def _sum_of_squares(values: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
+
+
+def _errors(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], threads: int, progress: Progress | None
+) -> dict[str, tuple[float, float]]:
+    """The RMS error and the relative error of each pair of one shape, a few rows at a time."""
+    pieces: dict[str, list[tuple[float, float]]] = {name: [] for name in pairs}
+
+    def jobs() -> Iterator[tuple[str, tuple[int, int]]]:
+        done = 0
+        total = sum(first.count for first, _ in pairs.values())
+        for name, pair in pairs.items():
+            for start, stop in max(pair, key=lambda tensor: tensor.grain).chunks():
+                yield name, (start, stop)
+                done += (stop - start) * pair[0].columns
+                if progress:
+                    progress("comparing weights", done, total)
+
+    def compare(job: tuple[str, tuple[int, int]]) -> None:
+        name, rows = job
+        first, second = (tensor.values(*rows) for tensor in pairs[name])
+        with np.errstate(all="ignore"):
+            pieces[name].append((_sum_of_squares(first), _sum_of_squares(second - first)))
+
+    for_each(compare, jobs(), threads)
+    errors = {}
+    for name, sums in pieces.items():
+        # Unlike sum, fsum does not depend on the order in which the threads finished.
+        signal, noise = (math.fsum(each[side] for each in sums) for side in (0, 1))
+        relative = math.sqrt(noise / signal) if signal else noise and noise * math.inf
+        errors[name] = math.sqrt(noise / max(pairs[name][0].count, 1)), relative
+    return errors
+
+
 def diff(
     first: StrPath, second: StrPath, *, threads: int | None = None, progress: Progress | None = None
 ) -> Diff:
@@ -83,17 +118,13 @@ def diff(
     for_each(lambda name: same.setdefault(name, _same_bytes(*pairs[name])), pairs, threads)
     unequal = {name: pair for name, pair in pairs.items() if not same[name]}
     comparable = {name: (x, y) for name, (x, y) in unequal.items() if x.shape == y.shape}
-    with computing():
-        sums = dict(
-            zip(comparable, measure(list(comparable.values()), threads, progress), strict=True)
-        )
+    errors = _errors(comparable, threads, progress)
     changes = [
         TensorChange(
             name,
             (x.dtype.name, y.dtype.name),
             (x.shape, y.shape),
-            math.sqrt(sums[name].ee / max(x.count, 1)) if name in sums else math.nan,
-            sums[name].relative_error if name in sums else math.nan,
+            *errors.get(name, (math.nan, math.nan)),
         )
         for name, (x, y) in unequal.items()
     ]

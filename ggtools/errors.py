@@ -15,6 +15,12 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(items[:most]) + more
 
 
+def describe(error: OSError) -> str:
+    """The reason, after the file's name if it is known."""
+    reason = error.strerror or str(error) or type(error).__name__
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
 @contextmanager
 def file_errors(action: str, path: object) -> Iterator[None]:
     """Report an operating-system failure as "cannot ACTION PATH: reason"."""

@@ -3,33 +3,30 @@
 import gc
 import io
 import os
-import signal
 import sys
 from typing import Any
 
 import click
 
 import ggtools
-from ggtools.cli import converting, inspecting, rewriting, running, terminal, verifying
+from ggtools.cli import converting, exits, inspecting, rewriting, running, verifying
 
 
 class _Program(click.Group):
+    """click exits with 1 on a closed pipe or an interrupt, so it must never see one."""
+
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        exits.open_closed_streams()
+        with exits.reporting():
+            return super().main(*arguments, **keywords)
+
+    def make_context(self, *arguments: Any, **keywords: Any) -> click.Context:
+        with exits.reporting():
+            return super().make_context(*arguments, **keywords)
+
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with exits.reporting():
             return super().invoke(context)
-        except ggtools.GGToolsError as error:
-            terminal.tell("error", [str(error)])
-            context.exit(2)
-        except MemoryError:
-            terminal.tell("error", ["out of memory"])
-            context.exit(2)
-        except KeyboardInterrupt:
-            terminal.tell("error", ["interrupted"])
-            context.exit(130)
-        except BrokenPipeError:
-            # Exiting flushes standard output, which would fail again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            context.exit(141)
 
 
 @click.group(
@@ -41,7 +38,7 @@ def main() -> None:
     # We make our own threads. OpenBLAS's would only take time to start and then sit idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # Headers make many small objects and no cycles.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    exits.interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

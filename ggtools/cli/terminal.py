@@ -1,6 +1,7 @@
 """Everything that reaches the terminal goes through here, so that a model's text stays text."""
 
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -12,6 +13,8 @@ from typing import Any
 
 import click
 
+from ggtools.errors import GGToolsError
+
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,22 +23,38 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 
+def is_closed_pipe(error: OSError) -> bool:
+    """Windows reports one as an invalid argument."""
+    on_windows = os.name == "nt" and error.errno == errno.EINVAL and error.filename is None
+    return on_windows or isinstance(error, BrokenPipeError)
+
+
+def _echo(text: str | bytes, nl: bool = True, err: bool = False) -> None:
+    try:
+        click.echo(text, nl=nl, err=err)
+    except OSError as error:
+        if is_closed_pipe(error):
+            raise
+        stream = "standard error" if err else "standard output"
+        raise GGToolsError(f"cannot write to {stream}: {error.strerror}") from error
+
+
 def say(line: str = "") -> None:
-    click.echo(printable(line))
+    _echo(printable(line))
 
 
 def tell(label: str, lines: Iterable[str]) -> None:
     """Messages on standard error, which keep out of a pipe's way."""
     for line in lines:
-        click.echo(f"{label}: {printable(line)}", err=True)
+        _echo(f"{label}: {printable(line)}", err=True)
 
 
 def emit(text: str) -> None:
     """Text with line breaks of its own. A pipe or a file gets it exactly."""
     if sys.stdout.isatty():
-        click.echo(printable(text, keep="\n\t"), nl=False)
+        _echo(printable(text, keep="\n\t"), nl=False)
     else:
-        click.echo(text.encode("utf-8", "surrogateescape"), nl=False)
+        _echo(text.encode("utf-8", "surrogateescape"), nl=False)
 
 
 def table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "") -> None:
@@ -51,7 +70,7 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: s
         for row in cells
     )
     if cells:
-        click.echo("\n".join(lines))
+        _echo("\n".join(lines))
 
 
 def _as_json(value: Any) -> Any:
@@ -70,7 +89,7 @@ def _as_json(value: Any) -> Any:
 
 
 def say_json(value: object) -> None:
-    click.echo(json.dumps(_as_json(value), indent=2).replace("\x7f", "\\u007f"))
+    _echo(json.dumps(_as_json(value), indent=2).replace("\x7f", "\\u007f"))
 
 
 @contextmanager

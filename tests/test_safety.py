@@ -20,6 +20,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="uses signals or reso
 PAUSING = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 from ggtools.cli import main
 from ggtools.pipeline import execute
 store = execute._Writer.store
@@ -66,7 +68,7 @@ def test_an_input_is_never_overwritten(sample, out, link, name):
 
 
 @posix_only
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_an_interrupt_cleans_up(out, stop):
     out.write_text("earlier")
     process = paused("convert", MINI, out, "--force")
@@ -115,7 +117,11 @@ def test_a_file_that_appears_meanwhile_is_not_replaced(out):
     process = paused("convert", MINI, out)
     out.write_text("someone else's")
     assert "--force" in process.communicate("\n")[1]
-    assert (names(out.parent), out.read_text()) == (["model.gguf"], "someone else's")
+    assert (names(out.parent), out.read_text()) == (
+        ["model.gguf", "model.gguf.new"],
+        "someone else's",
+    )
+    assert ggtools.verify(MINI, out.parent / "model.gguf.new" / "model.gguf").ok
 
 
 @pytest.mark.parametrize(
@@ -160,18 +166,51 @@ def test_a_read_only_folder_is_refused():
     assert_refused(cli("convert", MINI, "/sys/kernel/model.gguf"), "cannot write")
 
 
-@posix_only
-def test_a_closed_pipe_is_quiet():
+def run(*arguments, **streams):
+    command = [sys.executable, "-m", "ggtools", *map(str, arguments)]
+    return subprocess.run(command, **{"stderr": subprocess.PIPE} | streams, check=False)
+
+
+PRINTING = [["dump", MINI], ["--help"], ["dump", "--help"], ["diff", MINI, SAMPLES / "tiny-llama"]]
+
+
+@pytest.mark.parametrize("arguments", PRINTING)
+def test_a_closed_pipe_is_quiet(arguments):
     read, write = os.pipe()
     os.close(read)
-    done = subprocess.run(
-        [sys.executable, "-m", "ggtools", "dump", MINI],
-        stdout=write,
-        stderr=subprocess.PIPE,
-        check=False,
-    )
+    done = run(*arguments, stdout=write)
     os.close(write)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", [*PRINTING, ["dump", "--no-such-option"]])
+def test_a_full_standard_output_is_a_failure_and_no_difference(arguments):
+    with open("/dev/full", "wb") as full:
+        done = run(*arguments, stdout=full)
+        assert done.returncode == run(*arguments, stdout=full, stderr=full).returncode == 2
+    assert done.stderr.lower().count(b"error:") == 1
+    assert b"Traceback" not in done.stderr
+
+
+@posix_only
+def test_closed_streams_are_no_failure():
+    done = run("dump", MINI, "--key", "model_type", preexec_fn=lambda: os.closerange(1, 3))
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "words"),
+    [(OSError(5, "Input/output error", "x"), 2, "x: Input/output"), (EOFError(), 70, "a bug")],
+)
+def test_no_failure_exits_with_one(monkeypatch, error, status, words):
+    def fail(*arguments, **keywords):
+        raise error
+
+    monkeypatch.setattr("ggtools.ops.dump.locate", fail)
+    result = cli("dump", MINI)
+    assert result.status == status
+    assert words in result.err
 
 
 def test_headers_alone_need_no_compiler_and_nothing_needs_an_oracle(out):

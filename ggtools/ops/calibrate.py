@@ -13,7 +13,7 @@ from ggtools.ops.written import Written, write_all
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out
-from ggtools.pipeline.staging import check_targets
+from ggtools.pipeline.targets import check_targets
 
 DEFAULT_TOKENS = 4096
 

@@ -18,7 +18,8 @@ from ggtools.ops.translate import Opened, open_model
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers, fill
 from ggtools.pipeline.plan import Output, oversized
-from ggtools.pipeline.staging import check_targets, staged
+from ggtools.pipeline.staging import staged
+from ggtools.pipeline.targets import check_targets
 from ggtools.quant.codec import Sink
 from ggtools.quant.mixes import Mix, find_mix
 from ggtools.units import parse_size
@@ -188,7 +189,7 @@ def convert(
         if on_text:
             check_targets([each.path for each in outputs()], inputs, force)
             jobs, supplier = _calibrated(jobs, method, choices, limit, text, workers)
-        with staged(planned := outputs(), inputs, force) as temporaries:
+        with staged(planned := outputs(), inputs, force, notes=notes) as temporaries:
             fill(planned, temporaries, workers, supplier)
             if verify:
                 paths = dict(zip(planned, temporaries, strict=True))

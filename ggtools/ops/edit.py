@@ -144,4 +144,4 @@ def edit(
     inputs = [] if in_place else input_paths(place, model)
     inputs += [Path(chat_template)] if chat_template else []
     workers = Workers(threads, progress=progress)
-    return write_all(outputs, inputs, force or in_place, workers, notes, folder)
+    return write_all(outputs, inputs, force or in_place, workers, notes, folder, in_place)

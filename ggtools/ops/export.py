@@ -1,7 +1,6 @@
 """`ggtools export`."""
 
 import json
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ggtools.dtypes import BF16, DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import to_bytes
-from ggtools.formats.folder import INDEX, SINGLE
+from ggtools.formats.folder import SINGLE
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.jsontext import parse_json
@@ -129,8 +128,6 @@ def export(
     forced, folder = DTYPES.get((dtype or "").upper()), Path(folder)
     if dtype is not None and forced not in FLOATS:
         raise GGToolsError(f"unknown dtype {dtype!r}; choose from f32, f16, bf16")
-    if os.path.lexists(folder / INDEX):
-        raise GGToolsError(f"{folder} holds another model's shards; choose another folder")
     header = Header(open_gguf(source))
     kept, notes = _kept(header), []
     family = _family(header, kept)

@@ -10,7 +10,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.pipeline.execute import Workers, write
 from ggtools.pipeline.plan import Output
-from ggtools.pipeline.staging import check_targets
+from ggtools.pipeline.targets import check_targets
 
 _FORMATS = ("png", "svg", "pdf")
 

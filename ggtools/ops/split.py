@@ -1,13 +1,12 @@
 """`ggtools split` and `ggtools merge`."""
 
-import os
 import re
 from pathlib import Path
 
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
-from ggtools.formats.folder import INDEX, SINGLE, Folder
+from ggtools.formats.folder import SINGLE, Folder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
 from ggtools.ops.written import Written, copies, side_files, write_all
 from ggtools.parallel import Progress
@@ -37,11 +36,6 @@ def _repack(
         )
     if model.format == "safetensors" and path.suffix.lower() != ".safetensors":
         folder, path = path, path / SINGLE
-        stale = folder / (INDEX if limit is None else SINGLE)
-        if os.path.lexists(stale):
-            raise GGToolsError(
-                f"{stale} would be mistaken for the new weights; choose another folder"
-            )
     outputs = lay_out_parts(path, model.format, model.metadata, copies(model), limit)
     notes = [*model.notes, *oversized(outputs, limit)]
     if folder and isinstance(place, Folder):

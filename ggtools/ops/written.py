@@ -1,6 +1,7 @@
 """What the commands that rewrite files return, and how they write into a folder."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 from ggtools.errors import file_errors
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
-from ggtools.pipeline.execute import Workers, write
+from ggtools.pipeline.execute import Workers, fill
 from ggtools.pipeline.plan import Entry, Output
+from ggtools.pipeline.staging import staged
 
 _SIDE_FILES = (".json", ".jinja", ".model", ".txt")
 
@@ -39,15 +41,18 @@ def write_all(
     workers: Workers,
     notes: Iterable[str] = (),
     folder: Path | None = None,
+    in_place: bool = False,
 ) -> Written:
     """With `folder`, the outputs' folders are made as needed, and removed again on failure."""
+    notes = list(notes)
     needed = {folder, *(output.path.parent for output in outputs)} if folder else set()
-    made = sorted(each for each in needed if each and not each.is_dir())
+    made = sorted(each for each in needed if each and not os.path.isdir(each))
     try:
         for each in made:
             with file_errors("make the folder", each):
                 each.mkdir()
-        write(outputs, inputs, force, workers)
+        with staged(outputs, inputs, force, folder=folder, in_place=in_place, notes=notes) as paths:
+            fill(outputs, paths, workers)
     except BaseException:
         for each in reversed(made):
             with contextlib.suppress(OSError):

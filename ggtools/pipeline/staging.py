@@ -1,36 +1,30 @@
 """Gives outputs their names only once they are complete."""
 
 import contextlib
+import itertools
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from ggtools.errors import GGToolsError, file_errors, listing
-from ggtools.formats.gguf import PART
+from ggtools.formats.folder import SINGLE
 from ggtools.pipeline.plan import Output
+from ggtools.pipeline.swap import (
+    PARTIAL,
+    REPLACED,
+    beside,
+    is_unfinished,
+    signals_deferred,
+    swap,
+    undo,
+)
+from ggtools.pipeline.targets import check_targets, files_in, stale_files, whole_name
 
-
-def check_targets(paths: Sequence[Path], inputs: Iterable[Path], force: bool) -> None:
-    """Refuse to replace an input, under any name, or anything else unless `force`."""
-    inputs = list(inputs)
-    for path in paths:
-        if not path.parent.is_dir():
-            raise GGToolsError(f"cannot write {path}: the folder {path.parent} does not exist")
-        if not os.path.lexists(path):
-            continue
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise GGToolsError(f"cannot write {path}: it is a folder or a device, not a file")
-        for source in inputs:
-            with contextlib.suppress(OSError):
-                if path.samefile(source):
-                    raise GGToolsError(f"{path} is an input, and inputs are never overwritten")
-        if not force:
-            raise GGToolsError(f"{path} exists; use --force to replace it")
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+_LEFTOVER = re.compile(rf"\.(.+)\.({PARTIAL}|{REPLACED})")
 
 
 @contextlib.contextmanager
@@ -38,7 +32,7 @@ def _claim(path: Path) -> Iterator[None]:
     """Keep other runs away from `path`. The system releases the lock if this run is killed."""
     import filelock
 
-    lock = filelock.FileLock(_beside(path, "lock"))
+    lock = filelock.FileLock(beside(path, "lock"))
     try:
         with file_errors("write", path), contextlib.suppress(filelock.Timeout):
             lock.acquire(blocking=False)
@@ -52,6 +46,32 @@ def _claim(path: Path) -> Iterator[None]:
             lock.release()
 
 
+def _home_of(folder: Path | None, path: Path) -> Path:
+    """The one name that stands for all files of a model."""
+    return folder / SINGLE if folder and path.is_relative_to(folder) else whole_name(path)
+
+
+def recover(source: Path) -> None:
+    """Put back the files of a model that a killed run was replacing, so that it can be read."""
+    homes = [source.parent / SINGLE, whole_name(source)] if source.name else []
+    if os.path.isdir(source):
+        linked = [Path(os.path.realpath(file)) for file in files_in(source) if file.is_symlink()]
+        homes = [source / SINGLE, *(whole_name(file) for file in linked if file.name)]
+    for home in filter(is_unfinished, homes):
+        with _claim(home):
+            undo(home)
+
+
+def _clear_leftovers(wholes: set[Path]) -> None:
+    """What killed runs left of these outputs, into however many parts they were cut."""
+    for folder in {whole.parent for whole in wholes}:
+        for file in files_in(folder):
+            match = _LEFTOVER.fullmatch(file.name)
+            if match and match[1].strip(".") and whole_name(folder / match[1]) in wholes:
+                with file_errors("remove", file):
+                    file.unlink()
+
+
 def _check_space(outputs: Sequence[Output]) -> None:
     for folder in {output.path.parent for output in outputs}:
         needed = sum(output.size for output in outputs if output.path.parent == folder)
@@ -61,44 +81,110 @@ def _check_space(outputs: Sequence[Output]) -> None:
             raise GGToolsError(f"{folder} has {free:,} bytes free, but the output needs {needed:,}")
 
 
-def _publish(temporary: Path, path: Path) -> None:
-    with file_errors("write", path):
-        if path.exists():
-            # Only here could a power cut cost data, so only here do we wait for the disk.
-            with open(temporary, "r+b") as stream:
+def _create(path: Path, size: int) -> None:
+    with open(path, "xb", buffering=0) as stream:
+        if sys.platform == "win32":
+            # There truncate is the C runtime's _chsize_s, which writes out every zero.
+            import ctypes
+            import msvcrt
+
+            stream.seek(size)
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+            if not ctypes.WinDLL("kernel32", use_last_error=True).SetEndOfFile(handle):
+                raise ctypes.WinError(ctypes.get_last_error())
+        else:
+            stream.truncate(size)
+
+
+def _make_durable(paths: Sequence[Path], stale: Sequence[Path]) -> None:
+    """Only when files are replaced could a power cut cost data, so only then do we wait."""
+    if not stale and not any(map(os.path.exists, paths)):
+        return
+    for path in paths:
+        with file_errors("write", path):
+            with open(beside(path, PARTIAL), "r+b") as stream:
                 os.fsync(stream.fileno())
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
+            if path.is_file():
+                shutil.copymode(path, beside(path, PARTIAL))
+
+
+def _set_aside(paths: Sequence[Path], home_of: Callable[[Path], Path]) -> str:
+    """Move finished files that could not be named to where no run clears them away. Says where."""
+    folders: dict[Path, Path] = {}
+    try:
+        for path in paths:
+            home = home_of(path)
+            if home not in folders:
+                names = (home.with_name(f"{home.name}.new{n or ''}") for n in itertools.count())
+                folders[home] = next(name for name in names if not os.path.lexists(name))
+            kept = folders[home] / path.relative_to(home.parent)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(beside(path, PARTIAL), kept)
+    except OSError:
+        for folder in folders.values():
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        places = [*folders.values(), *(beside(path, PARTIAL) for path in paths)]
+        return listing(place for place in places if os.path.lexists(place))
+    return listing(folders.values())
 
 
 @contextlib.contextmanager
-def staged(outputs: Sequence[Output], inputs: Iterable[Path], force: bool) -> Iterator[list[Path]]:
-    """Yield empty temporary files, and rename them if the block succeeds.
+def staged(
+    outputs: Sequence[Output],
+    inputs: Iterable[Path],
+    force: bool,
+    *,
+    folder: Path | None = None,
+    in_place: bool = False,
+    notes: list[str] | None = None,
+) -> Iterator[list[Path]]:
+    """Yield empty temporary files, and rename them all if the block succeeds.
 
-    Their names are fixed, so a run clears away what a killed one left. The first output,
-    by which a reader finds the others, is renamed last.
+    `folder` holds the one model that the outputs belong to. Unless they change it `in_place`,
+    they replace it whole. `notes` learns which old files went.
     """
+    inputs = list(inputs)
     paths = [output.path for output in outputs]
     check_targets(paths, inputs, force)
     if len({os.path.abspath(path) for path in paths}) < len(paths):
         raise GGToolsError(f"two outputs have the same name: {listing(paths)}")
-    temporaries = [_beside(path, "partial") for path in paths]
+    temporaries = [beside(path, PARTIAL) for path in paths]
+    home_of = partial(_home_of, folder)
+    homes = set(map(home_of, paths))
+    wholes = set(map(whole_name, paths))
+
+    def checked_stale_files() -> list[Path]:
+        check_targets(paths, inputs, force)
+        return [] if in_place else stale_files(paths, inputs, force, folder)
+
     with contextlib.ExitStack() as claims:
-        for whole in sorted({path.with_name(PART.sub("", path.name)) for path in paths}):
-            claims.enter_context(_claim(whole))  # One claim covers all parts of a split model.
+        for name in sorted(homes | wholes):
+            claims.enter_context(_claim(name))
+        for home in homes:
+            undo(home)
+        stale = checked_stale_files()
+        _clear_leftovers(homes | wholes)
+        _check_space(outputs)
+        finished = False
         try:
-            for temporary, path in zip(temporaries, paths, strict=True):
-                with file_errors("write", path):
-                    temporary.unlink(missing_ok=True)
-            _check_space(outputs)
             for temporary, output in zip(temporaries, outputs, strict=True):
-                with file_errors("write", output.path), open(temporary, "xb") as stream:
-                    stream.truncate(output.size)
+                with file_errors("write", output.path):
+                    _create(temporary, output.size)
             yield temporaries
-            check_targets(paths, (), force)
-            for temporary, path in reversed(list(zip(temporaries, paths, strict=True))):
-                _publish(temporary, path)
+            _make_durable(paths, stale)
+            with signals_deferred():
+                finished = True
+                try:
+                    stale = checked_stale_files()  # Files may have come, or been opened, since.
+                    swap(paths, stale, home_of)
+                except GGToolsError as error:
+                    place = _set_aside(paths, home_of)
+                    raise GGToolsError(f"{error}. The finished output is in {place}") from error
+                claims.close()  # A deferred signal may end the process at once.
         finally:
-            for temporary in temporaries:
+            for temporary in () if finished else temporaries:
                 with contextlib.suppress(OSError):
                     temporary.unlink()
+    if stale and notes is not None:
+        notes.append(f"removed {listing(stale)}, which would have mixed with the output")

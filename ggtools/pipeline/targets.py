@@ -1,0 +1,124 @@
+"""Which files an output may replace, and which old ones must go with it."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ggtools.errors import GGToolsError, file_errors, listing
+from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER
+from ggtools.formats.gguf import PART
+
+# What transformers, or ggtools, reads from a model's folder if it is there.
+_READ_IF_PRESENT = re.compile(
+    r"(generation_|tokenizer_|quantize_|quantization_|hf_quant_|(video_)?(pre)?processor_)?"
+    r"config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken|modules)\.json"
+    r"|(tokenizer|spiece|tiktoken)\.model|(merges|vocab)\.txt"
+    rf"|(chat_template|{TEMPLATES_FOLDER}/.*)\.jinja"
+)
+
+
+def whole_name(path: Path) -> Path:
+    """The name that a model would have unsplit, given a part or an index."""
+    return path.with_name(PART.sub("", path.name).removesuffix(".index.json") or path.name)
+
+
+def files_in(folder: Path) -> list[Path]:
+    with file_errors("read", folder):
+        return sorted(folder.iterdir()) if os.path.isdir(folder) else []
+
+
+def _is_among(path: Path, others: Sequence[Path]) -> bool:
+    for other in others:
+        with contextlib.suppress(OSError):
+            if path.samefile(other):
+                return True
+    return False
+
+
+def _check_not_in_use(path: Path) -> None:
+    """Windows replaces no file that is open or read-only. Better to learn that before the work."""
+    if sys.platform == "win32":
+        with file_errors("replace", path):
+            os.rename(path, path)
+        if not os.access(path, os.W_OK):
+            raise GGToolsError(f"cannot replace {path}: it is read-only")
+
+
+def check_targets(paths: Sequence[Path], inputs: Iterable[Path], force: bool) -> None:
+    """Refuse to replace an input, under any name, or anything else unless `force`."""
+    inputs = list(inputs)
+    for path in paths:
+        with file_errors("write", path):
+            if not path.parent.is_dir():
+                raise GGToolsError(f"cannot write {path}: the folder {path.parent} does not exist")
+        if not os.path.lexists(path):
+            continue
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise GGToolsError(f"cannot write {path}: it is a folder or a device, not a file")
+        if _is_among(path, inputs):
+            raise GGToolsError(f"{path} is an input, and inputs are never overwritten")
+        if not force:
+            raise GGToolsError(f"{path} exists; use --force to replace it")
+        _check_not_in_use(path)
+
+
+def _part_count(path: Path) -> str | None:
+    match = PART.search(path.name)
+    return match[2] if match else None
+
+
+def _parts_of_other_counts(paths: Sequence[Path]) -> list[Path]:
+    counts = {whole_name(path): count for path in paths if (count := _part_count(path))}
+    return [
+        file
+        for whole, count in counts.items()
+        for file in files_in(whole.parent)
+        if whole_name(file) == whole and _part_count(file) not in (None, count)
+    ]
+
+
+def _rival_weights(paths: Sequence[Path]) -> list[Path]:
+    """A folder's weights are one file or an index with shards. Given both, tools disagree."""
+    folders = {path.parent for path in paths if path.name in (SINGLE, INDEX)}
+    return [
+        file
+        for folder in sorted(folders)
+        for file in files_in(folder)
+        if whole_name(file).name.lower() == SINGLE
+    ]
+
+
+def _rival_settings(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in files_in(folder) + files_in(folder / TEMPLATES_FOLDER)
+        if _READ_IF_PRESENT.fullmatch(file.relative_to(folder).as_posix().lower())
+    ]
+
+
+def stale_files(
+    paths: Sequence[Path], inputs: Sequence[Path], force: bool, folder: Path | None = None
+) -> list[Path]:
+    """Old files that would override the outputs, or mix with them. Only `force` may remove them.
+
+    With `folder`, the outputs are a whole model in that folder.
+    """
+    rivals = _rival_weights(paths) + (_rival_settings(folder) if folder else [])
+    # No reader mixes parts of two counts, so those may stay if they are being read.
+    rivals += [part for part in _parts_of_other_counts(paths) if not _is_among(part, inputs)]
+    stale = sorted(set(rivals) - set(paths))
+    for path in stale:
+        if _is_among(path, inputs):
+            raise GGToolsError(
+                f"{path} is an input, and would be mistaken for the output; choose another folder"
+            )
+    if stale and not force:
+        raise GGToolsError(
+            f"older files would mix with the output: {listing(stale)}; use --force to remove them"
+        )
+    check_targets(stale, (), force)
+    return stale

@@ -1,42 +1,59 @@
 """Importance that the weights alone suggest: a column that a norm scales up meets large inputs."""
 
 import re
+from collections.abc import Mapping
+from functools import cache, partial
 
 import numpy as np
 
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.quant.codec import Guidance
+from ggtools.tensors import Tensor
 
-_NORM_BEFORE = {
-    re.compile(r"(blk\.\d+\.)(attn_(q|k|v|qkv|gate)|ssm_(alpha|beta))\.weight"): "attn_norm",
-    re.compile(r"(blk\.\d+\.)ffn_(gate|up)(_exps|_shexp)?\.weight"): "ffn_norm",
-    re.compile(r"()output\.weight"): "output_norm",
-}
+_MIXER_INPUT = re.compile(r"(blk\.\d+\.)(attn_(q|k|v|qkv|gate|qkv_gate)|ssm_(alpha|beta))\.weight")
+_FEED_FORWARD_INPUT = re.compile(r"(blk\.\d+\.)ffn_(?:gate|up|gate_up)(_exps|_shexp)?\.weight")
 _FLOOR = 0.5
 """Of the median, added to every column: a small norm weight may be there to tame a huge input."""
 
 
+def _feed_forward_norm(tensors: Mapping[str, Tensor], layer: str, routed: bool) -> str:
+    def has(norm: str) -> bool:
+        return f"{layer}{norm}.weight" in tensors
+
+    if routed and has("pre_ffw_norm_2"):  # Gemma 4's experts have their own.
+        return "pre_ffw_norm_2"
+    # In Qwen3.5 and gpt-oss, post_attention_norm opens the feed-forward branch. Beside
+    # post_ffw_norm, as in Gemma and OLMo 2, it closes the attention's.
+    return "ffn_norm" if has("ffn_norm") or has("post_ffw_norm") else "post_attention_norm"
+
+
+def _norm_before(tensors: Mapping[str, Tensor], name: str) -> str | None:
+    if name == ("output.weight" if "output.weight" in tensors else "token_embd.weight"):
+        return "output_norm"
+    if match := _MIXER_INPUT.fullmatch(name):
+        return match[1] + "attn_norm"
+    if match := _FEED_FORWARD_INPUT.fullmatch(name):
+        return match[1] + _feed_forward_norm(tensors, match[1], routed=match[2] == "_exps")
+    return None
+
+
+def _guidance(tensors: Mapping[str, Tensor], norm: str, columns: int) -> list[Guidance]:
+    parts = [tensors[name] for name in (f"{norm}.weight", f"{norm}.bias") if name in tensors]
+    if not parts or any(part.shape != (columns,) for part in parts):
+        return []
+    with np.errstate(all="ignore"):
+        squares = np.sum([np.square(part.array()) for part in parts], axis=0)
+        squares += _FLOOR * np.sort(squares)[columns // 2]
+    # A norm that is not finite is refused, by name, when it is written.
+    return [Guidance(squares, thorough=False)] if np.isfinite(squares).all() else []
+
+
 def from_norms(model: Checkpoint, names: list[str]) -> dict[str, list[Guidance]]:
-    tensors, by_norm, found = model.tensors, dict[str, list[Guidance]](), {}
+    """Guidance for those of the named matrices that read a norm's output."""
+    of_norm = cache(partial(_guidance, model.tensors))
+    found = {}
     for name in names:
-        role = (
-            "output.weight"
-            if name == "token_embd.weight" and "output.weight" not in tensors
-            else name
-        )
-        for pattern, norm in _NORM_BEFORE.items():
-            if not (match := pattern.fullmatch(role)):
-                continue
-            norm, shape = match[1] + norm, (tensors[name].columns,)
-            parts = [tensors[n] for n in (f"{norm}.weight", f"{norm}.bias") if n in tensors]
-            if norm not in by_norm and parts and all(part.shape == shape for part in parts):
-                with np.errstate(all="ignore"):
-                    squares = np.sum([np.square(part.array()) for part in parts], axis=0)
-                    squares += _FLOOR * np.sort(squares)[len(squares) // 2]
-                # A norm that is not finite is refused, by name, when it is written.
-                by_norm[norm] = [Guidance(squares, thorough=False)] * bool(
-                    np.isfinite(squares).all()
-                )
-            if by_norm.get(norm) and by_norm[norm][0].importance.shape == shape:
-                found[name] = by_norm[norm]
+        norm = _norm_before(model.tensors, name)
+        if norm and (guidance := of_norm(norm, model.tensors[name].columns)):
+            found[name] = guidance
     return found

@@ -118,7 +118,10 @@ def weights(config, packing=None):
 
 
 def save(folder, config, packing=None, shard_size=None, sparse=False, tokenizer_from=None):
-    """With `sparse`, every weight is zero and takes no room on disk."""
+    """With `sparse`, all rows but each tensor's first are zero, and take no room on disk.
+
+    A tensor of zeros alone would be refused as a stopped download.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     entries = [
@@ -132,6 +135,9 @@ def save(folder, config, packing=None, shard_size=None, sparse=False, tokenizer_
         with open(output.path, "wb") as file:
             file.write(output.header)
             file.truncate(output.size)
+            for entry, offset in zip(output.entries, output.offsets, strict=True):
+                file.seek(offset)
+                file.write(entry.tensor.read(0, 1))
     if not sparse:
         write(outputs, (), False, Workers())
     if packing:

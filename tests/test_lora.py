@@ -1,5 +1,6 @@
-"""Merged adapters, judged by PEFT's own merge and run in llama.cpp."""
+"""Merged adapters, run in llama.cpp and judged by PEFT's unmerged forward pass."""
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
@@ -8,6 +9,9 @@ from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli
 from tests.test_families import TEXT, assert_close
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+_TIED = "llama-tied-mqa"
 _LINEAR = {"target_modules": ["q_proj", "k_proj", "v_proj", "down_proj"]}
 _ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
 ADAPTERS = {
@@ -43,6 +47,55 @@ ADAPTERS = {
         "llama-tied-mqa",
         _LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ),
+    "tied, head adapted": (_TIED, {"target_modules": ["lm_head"]}),
+    "tied, DoRA on both ends": (_TIED, _ENDS | {"use_dora": True}),
+    "tied, both ends saved": (_TIED, _LINEAR | {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "tied, embedding saved and head adapted": (
+        _TIED,
+        {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
+    ),
+    "tied, head saved and embedding adapted": (
+        _TIED,
+        {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+    ),
+    "tied, adapted and kept tied": (
+        _TIED,
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "tied, head saved and kept tied": (
+        _TIED,
+        _LINEAR | {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    ),
+    "tied, the head's tokens": (_TIED, _LINEAR | {"trainable_token_indices": {"lm_head": [70]}}),
+    "tied, other tokens at each end": (
+        _TIED,
+        _LINEAR | {"trainable_token_indices": {"embed_tokens": [0, 70], "lm_head": [71, 72]}},
+    ),
+    "tied, tokens and head adapted": (
+        _TIED,
+        {"target_modules": ["lm_head"], "trainable_token_indices": [0, 70]},
+    ),
+    "added tokens, only resized and kept tied": (_TIED, _LINEAR),
+    "added tokens, tied and embedding adapted": (_TIED, {"target_modules": ["embed_tokens"]}),
+    "added tokens, tied and head saved": (_TIED, _LINEAR | {"modules_to_save": ["lm_head"]}),
+    "added tokens, tied and embedding saved": (
+        _TIED,
+        _LINEAR | {"modules_to_save": ["embed_tokens"]},
+    ),
+    "scaled embedding": ("gemma3", {"target_modules": ["embed_tokens"]}),
+    "scaled embedding, DoRA": ("gemma3-wrapped", _ENDS | {"use_dora": True}),
+    "scaled embeddings of Gemma 4": (
+        "gemma4",
+        {"target_modules": ["embed_tokens", "embed_tokens_per_layer"]},
+    ),
+    "Gemma 2, kept tied": ("gemma2", _ENDS | {"ensure_weight_tying": True}),
+    "Gemma 2, tokens kept tied": ("gemma2", _LINEAR | {"trainable_token_indices": [0, 1, 70]}),
+    "GPT-2's embedding": ("gpt2", {"target_modules": ["wte"]}),
+    "Phi-3's head": ("phi3", {"target_modules": ["lm_head", "qkv_proj"]}),
+    **{
+        f"initialised by {name}": ("llama", _LINEAR | {"init_lora_weights": name})
+        for name in ("gaussian", "orthogonal", "mica", "nora", False)
+    },
     "Conv1D": (
         "gpt2",
         {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True},
@@ -52,8 +105,8 @@ ADAPTERS = {
 }
 
 
-def train(base, folder, settings, new_tokens=()):
-    """Save a random adapter, and return the model that PEFT merges it into."""
+def train(base, folder, settings, new_tokens=(), step=0.05):
+    """Save a random adapter, and return the model as it was trained."""
     torch, peft = oracles.library("torch"), oracles.library("peft")
     torch.manual_seed(0)
     model = oracles.load_in_transformers(base)
@@ -63,7 +116,7 @@ def train(base, folder, settings, new_tokens=()):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.add_(0.05 * torch.randn(parameter.shape))
+                parameter.add_(step * torch.randn(parameter.shape))
     model.save_pretrained(folder)
     if new_tokens:
         tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
@@ -72,21 +125,22 @@ def train(base, folder, settings, new_tokens=()):
         (folder / "tokenizer_config.json").write_bytes(
             (base / "tokenizer_config.json").read_bytes()
         )
-    return model.merge_and_unload()
+    return model
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_a_merged_adapter_gives_pefts_logits_in_llama_cpp(tiny, tmp_path, out, kind):
     (case, settings), adapter = ADAPTERS[kind], tmp_path / "adapter"
     new_tokens = ("<a>", "<b>") if kind.startswith("added") else ()
-    merged = train(tiny(case), adapter, settings, new_tokens)
+    trained = train(tiny(case), adapter, settings, new_tokens)
     assert cli("convert", tiny(case), out, "--lora", adapter).status == 0
     ids, logits = oracles.llama_logits(out, TEXT + "<b>")
     assert (513 in ids) == bool(new_tokens)
     assert_close(
-        logits, oracles.transformers_logits(merged, ids), 2e-2 if case.startswith("g") else 1e-3
+        logits, oracles.transformers_logits(trained, ids), 2e-2 if case.startswith("g") else 1e-3
     )
+    if "kept tied" in kind:
+        assert "output.weight" not in oracles.tensor_types(out)
     assert cli("verify", tiny(case), out, "--lora", adapter).status == 0
     assert not ggtools.verify(tiny(case), out).ok
 
@@ -97,14 +151,79 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, out):
         cli("convert", tiny("llama-tied-mqa"), out, "--lora", adapter), "k_proj", "base model"
     )
     assert_refused(cli("convert", tiny("gpt2"), out, "--lora", adapter), "matches no weight")
-    for key, value in (
-        ("use_dora", True),
-        ("init_lora_weights", "pissa"),
-        ("layer_replication", [[0, 1]]),
-        ("peft_type", "IA3"),
-    ):
-        change_json(adapter / "adapter_config.json", **{key: value})
-        assert_refused(
-            cli("convert", tiny("llama"), out, "--lora", adapter),
-            "incomplete" if key == "use_dora" else key,
-        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"use_dora": True}, "incomplete"),
+        ({"use_dora": True, "lora_bias": True}, "lora_bias"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        ({"init_lora_weights": "astra"}, "init_lora_weights"),
+        ({"init_lora_weights": "invented"}, "init_lora_weights"),
+        ({"layer_replication": [[0, 1]]}, "layer_replication"),
+        ({"kasa_config": {"beta": 1e-4}}, "kasa_config"),
+        ({"use_invented": True}, "use_invented"),
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"lora_alpha": 0}, "changes nothing"),
+    ],
+)
+def test_settings_that_a_merge_cannot_honour_are_refused(tiny, tmp_path, out, settings, words):
+    train(tiny("llama"), adapter := tmp_path / "adapter", _LINEAR)
+    change_json(adapter / "adapter_config.json", **settings)
+    assert_refused(cli("convert", tiny("llama"), out, "--lora", adapter), words)
+
+
+def test_an_unknown_setting_is_noted(tiny, tmp_path, out):
+    train(tiny("llama"), adapter := tmp_path / "adapter", _LINEAR)
+    assert "unknown" not in cli("convert", tiny("llama"), out, "--lora", adapter).err
+    change_json(adapter / "adapter_config.json", invented=3, use_invented=False)
+    notes = ggtools.convert(tiny("llama"), out, lora=adapter, force=True).notes
+    assert any(note.endswith("not applied: invented") for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "words"),
+    [
+        ("gemma", {"target_modules": ["lm_head"]}, "ensure_weight_tying"),
+        ("gemma2", _LINEAR | {"modules_to_save": ["embed_tokens"]}, "ensure_weight_tying"),
+        ("llama", _LINEAR | {"lora_bias": True}, "a bias that the base model lacks"),
+        ("gemma3-wrapped", {"target_modules": ["fc1"]}, "changes nothing"),
+    ],
+)
+def test_an_adapter_that_llama_cpp_cannot_express_is_refused(
+    tiny, tmp_path, out, case, settings, words
+):
+    train(tiny(case), adapter := tmp_path / "adapter", settings)
+    assert_refused(cli("convert", tiny(case), out, "--lora", adapter), "the adapter", words)
+
+
+def test_an_embedding_that_older_peft_scaled_differently_is_refused(tiny, tmp_path, out):
+    train(tiny("gemma3"), adapter := tmp_path / "adapter", _ENDS)
+    change_json(adapter / "adapter_config.json", lambda values: values.pop("peft_version"))
+    assert_refused(cli("convert", tiny("gemma3"), out, "--lora", adapter), "before 0.18")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        _LINEAR,
+        _ENDS,
+        _ENDS | {"use_dora": True},
+        _LINEAR | {"init_lora_weights": "orthogonal"},
+        _LINEAR | {"modules_to_save": ["lm_head", "norm"]},
+        _LINEAR | {"trainable_token_indices": [70]},
+    ],
+)
+def test_an_untrained_adapter_is_refused(tiny, tmp_path, out, settings):
+    train(tiny(_TIED), adapter := tmp_path / "adapter", settings, step=0)
+    assert_refused(cli("convert", tiny(_TIED), out, "--lora", adapter), "changes nothing")
+
+
+def test_an_empty_or_half_fetched_adapter_is_refused(tiny, tmp_path, out):
+    train(tiny("llama"), adapter := tmp_path / "adapter", _LINEAR)
+    weights = adapter / "adapter_model.safetensors"
+    np.memmap(weights, mode="r+")[weights.stat().st_size // 2 :] = 0
+    assert_refused(cli("convert", tiny("llama"), out, "--lora", adapter), "zeros", weights.name)
+    oracles.library("safetensors.numpy").save_file({}, weights)
+    assert_refused(cli("convert", tiny("llama"), out, "--lora", adapter), "has no tensors")

@@ -5,6 +5,7 @@ from typing import Any
 from ggtools.arch import decoder
 from ggtools.arch.family import Blueprint, Family
 from ggtools.arch.rules import PLUS_ONE
+from ggtools.errors import GGToolsError
 from ggtools.formats.header import Header
 from ggtools.source.config import FULL, SLIDING
 
@@ -26,6 +27,12 @@ def _query_scalar(architecture: str, layers: int, width: int, heads: int, head_s
 def _gemma(plan: Blueprint) -> None:
     plan.forbid("attention_bias")
     if plan.has_head and plan.architecture != "gemma3":
+        if plan.config.untied_by_adapter:
+            raise GGToolsError(
+                "the adapter makes the head differ from the embedding, but llama.cpp's "
+                f"{plan.architecture} has one matrix for both. Train it with "
+                "ensure_weight_tying=True, or leave embed_tokens and lm_head out of it"
+            )
         raise plan.refusal("tie_word_embeddings", "cannot load a head apart from the embedding")
     decoder.draw_sizes(plan, "gelu_tanh")
     decoder.draw_attention_keys(plan)

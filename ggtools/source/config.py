@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 }  # fmt: skip
 
 
-def _stem(architecture: str) -> str:
+def class_stem(architecture: str) -> str:
     """What the classes of one family share: "llama" for LlamaForCausalLM and LlamaModel."""
     name = architecture.lower().partition("for")[0]
     for suffix in ("model", "lmhead", "text"):
@@ -30,8 +30,8 @@ def _stem(architecture: str) -> str:
 
 def _model_type(settings: Settings, default: str | None = None) -> str:
     classes = settings.items("architectures", str)
-    by_stem = {_stem(known.architecture): name for name, known in MODEL_TYPES.items()}
-    named = by_stem.get(_stem(classes[0])) if classes else None
+    by_stem = {class_stem(known.architecture): name for name, known in MODEL_TYPES.items()}
+    named = by_stem.get(class_stem(classes[0])) if classes else None
     model_type = settings.word("model_type", default or named or "")
     if model_type in WRAPPERS and (settings.has("text_config") or model_type == "gemma3"):
         return model_type
@@ -47,6 +47,8 @@ def _model_type(settings: Settings, default: str | None = None) -> str:
 
 class Config(Settings):
     """The text model's settings. `wrapper` names the multimodal type around it, if any."""
+
+    untied_by_adapter = False
 
     def __init__(self, values: Mapping[str, Any], origin: str = "config.json") -> None:
         self.outer = Settings(values, origin)

@@ -65,8 +65,8 @@ def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) ->
 
 
 def _same_values(first: Tensor, second: Tensor, glance: bool) -> bool:
-    if first.shape != second.shape:
-        return False
+    if first is second or first.shape != second.shape:
+        return first is second
     ends = [(0, min(first.rows, 1)), (max(first.rows - 1, 0), first.rows)]
     return all(
         np.array_equal(first.values(*rows), second.values(*rows), equal_nan=True)
@@ -90,6 +90,20 @@ def _settle_head(
         notes.append(f"tie_word_embeddings is true, but {HEAD} differs; it is kept as the head")
 
 
+def _adapt(
+    base: dict[str, Tensor], config: Config, adapter: Folder, glance: bool, notes: list[str]
+) -> tuple[dict[str, Tensor], Config]:
+    embedding = embedding_name(config)
+    tensors, config = lora.merge(base, config, adapter, (embedding, HEAD), glance, notes)
+    if HEAD in tensors and HEAD not in base:
+        if _same_values(tensors[embedding], tensors[HEAD], glance):
+            del tensors[HEAD]
+        else:
+            config.untied_by_adapter = True
+            notes.append("the adapter makes the head differ from the embedding, so both are kept")
+    return tensors, config
+
+
 def load_source(
     folder: Folder, adapter: StrPath | None = None, stream: bool = False, glance: bool = False
 ) -> Source:
@@ -98,13 +112,15 @@ def load_source(
     extra = open_folder(adapter, stream) if adapter is not None else None
     if lora.CONFIG in folder and extra is None:
         raise lora.unmerged(folder)
+    notes = list[str]()
     weights = read_weights(folder)
-    notes, paths = list(weights.notes), input_paths(folder, weights)
+    notes += weights.notes
+    paths = input_paths(folder, weights)
     lora.refuse_wrapped_layers(weights)
-    tensors = quantized.decode_all(_plain_names(weights.tensors, config, notes), config)
+    tensors = _plain_names(weights.tensors, config, notes)
+    tensors = quantized.decode_all(tensors, config)
     _settle_head(tensors, config, glance, notes)
     if extra is not None:
-        tensors, config = lora.merge(tensors, config, extra, embedding_name(config), HEAD)
-        _settle_head(tensors, config, glance, notes if not config.tied else [])
+        tensors, config = _adapt(tensors, config, extra, glance, notes)
         paths += extra.paths()
     return Source(folder, config, tensors, extra, paths, notes)

@@ -1,8 +1,11 @@
-"""Merges a PEFT adapter into its base model's weights, row by row as they are read."""
+"""Merges a PEFT adapter into its base model's weights, row by row as they are read.
 
-import math
+The result computes what PEFT's forward pass does. PEFT's own merge differs in a tied model.
+"""
+
 import re
 import shlex
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,23 +16,29 @@ from ggtools.formats import safetensors
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.quant.codec import Floats, Rows, is_float
-from ggtools.source import names
+from ggtools.source import names, zeros
 from ggtools.source.config import Config
+from ggtools.source.lora_settings import (
+    CONFIG,
+    WEIGHTS,
+    initialisation,
+    rank_of,
+    read_settings,
+    scale_of,
+)
 from ggtools.source.settings import Settings
 from ggtools.tensors import Tensor, transposed
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+__all__ = ["CONFIG", "WEIGHTS", "merge", "refuse_wrapped_layers", "unmerged"]
 
 _PART = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector"
     r"|(token_adapter\.)?trainable_tokens_delta)(\.default)?(\.weight)?(?P<bias>\.bias)?"
 )
 _WHOLE = re.compile(r"\.(token_adapter\.)?(base_layer|modules_to_save(\.default)?)\.")
-_UNMERGEABLE = (
-    "layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora",
-    "arrow_config", "use_bdlora",
-)  # fmt: skip
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_TOKENS = "trainable_tokens_delta"
+_ROUNDING = 1e-6
+"""Of the largest weight: what an untrained DoRA or orthogonal adapter changes."""
 
 
 def unmerged(folder: Folder) -> GGToolsError:
@@ -107,45 +116,13 @@ class _Replaced(Tensor):
 
 
 class _Sum(Tensor):
-    def __init__(self, base: Tensor | None, extra: Tensor, scale: float) -> None:
-        super().__init__(extra.shape, F32)
+    def __init__(self, base: Tensor, extra: Tensor, scale: float) -> None:
+        super().__init__(base.shape, F32)
         self.base, self.extra, self.scale = base, extra, np.float32(scale)
 
     def read(self, start: int, stop: int) -> Rows:
-        base = self.base.values(start, stop) if self.base else np.float32(0)
-        return (base + self.scale * self.extra.values(start, stop)).view(np.uint8)
-
-
-def _by_pattern(settings: Settings, table: str, module: str, default: float) -> float:
-    """PEFT takes the first pattern that matches the end of a module's name."""
-    import regex  # Unlike re, it can time out, and the patterns come with the adapter.
-
-    patterns = settings.section(table)
-    for pattern in patterns.values:
-        try:
-            if regex.match(rf"(.*\.)?({pattern})$", module, timeout=1):
-                return patterns.real(pattern, positive=False)
-        except (regex.error, TimeoutError):
-            raise patterns.error(pattern, "but its key is not a usable pattern") from None
-    return default
-
-
-def _read_settings(folder: Folder) -> Settings:
-    settings = Settings(folder.open(CONFIG).json(), CONFIG)
-    if settings.word("peft_type", "lora") != "lora":
-        raise settings.error("peft_type", "but only LORA adapters can be merged")
-    for key in _UNMERGEABLE:
-        if settings.values.get(key):
-            raise settings.error(key, "which cannot be merged")
-    if str(settings.values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
-        raise settings.error(
-            "init_lora_weights", "which changes the base weights; save the adapter as a plain LoRA"
-        )
-    if WEIGHTS not in folder and "adapter_model.bin" in folder:
-        raise GGToolsError(
-            f"{folder} holds only a pickle, which is never loaded; save as {WEIGHTS}"
-        )
-    return settings
+        total = self.base.values(start, stop) + self.scale * self.extra.values(start, stop)
+        return total.view(np.uint8)
 
 
 def _merge_module(
@@ -161,8 +138,7 @@ def _merge_module(
     a, b, lengths = parts.get(stem + "A"), parts.get(stem + "B"), parts.get("lora_magnitude_vector")
     if a is None or b is None or (lengths is None) == settings.flag("use_dora"):
         raise GGToolsError(f"the adapter's tensors for {module} are incomplete")
-    rank = _by_pattern(settings, "rank_pattern", module, settings.count("r", 8))
-    alpha = _by_pattern(settings, "alpha_pattern", module, settings.real("lora_alpha", 8, False))
+    rank = rank_of(settings, module)
     outputs, inputs = (
         base.shape[::-1] if embedding or stored_transposed else (base.rows, base.columns)
     )
@@ -172,7 +148,7 @@ def _merge_module(
             f"the adapter's {module} has shapes {list(a.shape)} and {list(b.shape)}, which do not "
             f"fit rank {rank:g} and the base weight {list(base.shape)}. Is this its base model?"
         )
-    scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
+    scale = scale_of(settings, module, rank)
     if embedding:
         merged: Tensor = _Merged(base, transposed(a), transposed(b), scale, lengths, True)
     elif stored_transposed:
@@ -180,8 +156,11 @@ def _merge_module(
     else:
         merged = _Merged(base, b, a, scale, lengths, False)
     tensors[f"{name}.weight"] = merged
-    if "lora_B.bias" in parts:
-        tensors[f"{name}.bias"] = _Sum(tensors.get(f"{name}.bias"), parts["lora_B.bias"], scale)
+    if extra := parts.get("lora_B.bias"):
+        bias = tensors.get(f"{name}.bias")
+        if bias is None or bias.shape != extra.shape:
+            raise GGToolsError(f"the adapter gives {module} a bias that the base model lacks")
+        tensors[f"{name}.bias"] = _Sum(bias, extra, scale)
 
 
 def _replace_tokens(base: Tensor, module: str, values: Tensor, settings: Settings) -> Tensor:
@@ -196,52 +175,124 @@ def _replace_tokens(base: Tensor, module: str, values: Tensor, settings: Setting
     return _Replaced(base, rows, values)
 
 
-def merge(
-    base: dict[str, Tensor], config: Config, folder: Folder, embedding: str, head: str
-) -> tuple[dict[str, Tensor], Config]:
-    """The merged weights, and the settings with any change in vocabulary size or tying."""
-    settings, tensors = _read_settings(folder), dict(base)
-    modules: dict[str, dict[str, Tensor]] = {}
-    saved_apart = False
+@dataclass
+class _Contents:
+    """An adapter's tensors, under the names of the base model's weights."""
+
+    whole: dict[str, Tensor] = field(default_factory=dict)
+    """From modules_to_save, or an embedding saved because it was adapted or resized."""
+    parts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)
+    """PEFT's name for each weight's module, to which its settings refer."""
+
+
+def _read_contents(
+    folder: Folder, settings: Settings, config: Config, weights: set[str]
+) -> _Contents:
+    found = _Contents()
     for stored, tensor in safetensors.read_file(folder.open(WEIGHTS)).tensors.items():
         match = _PART.fullmatch(stored)
-        name = names.canonical(
-            f"{match['module']}.weight" if match else _WHOLE.sub(".", stored), config.model_type
-        )
+        own_name = f"{match['module']}.weight" if match else _WHOLE.sub(".", stored)
+        name = names.canonical(own_name, config.model_type)
         if (names.other_part(name) and config.wrapper) or ".original_module." in stored:
             continue
-        if (name not in base and name != head) or not is_float(tensor.dtype):
+        if name not in weights or not is_float(tensor.dtype):
             raise GGToolsError(f"the adapter's {stored} matches no weight of the base model")
+        found.modules[name] = own_name.removeprefix("base_model.model.").rpartition(".")[0]
         if match:
             part = match["part"].rpartition(".")[2] + (match["bias"] or "")
-            modules.setdefault(match["module"].removeprefix("base_model.model."), {})[part] = tensor
-        else:  # From modules_to_save, or an embedding saved because it was resized.
-            tensors[name] = tensor
-            listed = settings.items("modules_to_save", str)
-            saved_apart |= name == embedding and any(name.endswith(f"{m}.weight") for m in listed)
-
-    # A tied model has one matrix, so PEFT's merge into either end changes both, unless
-    # modules_to_save gave an end its own copy.
-    tied = head not in base
-    if tied and head not in tensors and saved_apart and not settings.flag("ensure_weight_tying"):
-        tensors[head] = base[embedding]
-    head_apart = saved_apart or "lm_head" in settings.items("modules_to_save", str)
-    if tied and head in tensors and not head_apart:
-        tensors[embedding] = tensors.pop(head)
-    for module, parts in modules.items():
-        name = names.canonical(f"{module}.weight", config.model_type)
-        conv1d = config.model_type == "gpt2" and name.startswith("transformer.h.")
-        name = embedding if name == head and head not in tensors else name
-        if "trainable_tokens_delta" in parts:
-            tensors[name] = _replace_tokens(
-                tensors[name], module, parts.pop("trainable_tokens_delta"), settings
+            starts_random = part == "lora_A" and initialisation(settings) != "mica"
+            found.parts.setdefault(name, {})[part] = zeros.watched(
+                stored, tensor, not starts_random
             )
+        else:
+            found.whole[name] = tensor
+    found.whole = zeros.watch_all(found.whole, config.model_type)
+    return found
+
+
+def _share_between_ends(found: _Contents, settings: Settings, embedding: str, head: str) -> None:
+    """Give each end of a tied model what it sees of the other's changes. It never sees a LoRA."""
+    saved = tuple(settings.items("modules_to_save", str))
+    copies = [end for end in (embedding, head) if found.modules.get(end, "").endswith(saved)]
+    for end, other in ((embedding, head), (head, embedding)):
+        if end in found.whole and end not in copies:
+            found.whole.setdefault(other, found.whole[end])
+    # peft/utils/other.py: trained tokens reach the head, unless it has some of its own.
+    tokens = found.parts.get(embedding, {}).get(_TOKENS)
+    if tokens and head not in copies and _TOKENS not in found.parts.get(head, {}):
+        found.parts.setdefault(head, {})[_TOKENS] = tokens
+        found.modules.setdefault(head, found.modules[embedding])
+
+
+def _refuse_unscaled_embedding(settings: Settings, config: Config) -> None:
+    """PEFT began to apply the embedding's scale, and to record its version, in 0.18."""
+    if config.model_type == "gemma3_text" and not settings.has("peft_version"):
+        raise GGToolsError(
+            "the adapter changes Gemma 3's embedding and comes from PEFT before 0.18, which "
+            "scaled that change differently from later versions. To merge it as they do, add "
+            f'"peft_version": "0.18.0" to {CONFIG}'
+        )
+
+
+def _differs(new: Tensor, old: Tensor) -> bool:
+    if new is old or new.shape != old.shape:
+        return new is not old
+    if isinstance(new, _Merged) and new.lengths is None:
+        idle = not (new.left.values().any() and new.right.values().any())
+        if idle:  # Saves reading the whole base model to refuse an untrained adapter.
+            return _differs(new.base, old)
+    for rows in old.chunks():
+        before = old.values(*rows)
+        if not np.allclose(new.values(*rows), before, 0, _ROUNDING * np.abs(before).max()):
+            return True
+    return False
+
+
+def _with_vocabulary(config: Config, size: int) -> Config:
+    change: dict[str, object] = {"vocab_size": size}
+    if config.wrapper:
+        change = {"text_config": {**config.outer.section("text_config").values, **change}}
+    return Config({**config.outer.values, **change})
+
+
+def merge(
+    base: dict[str, Tensor],
+    config: Config,
+    folder: Folder,
+    ends: tuple[str, str],
+    glance: bool,
+    notes: list[str],
+) -> tuple[dict[str, Tensor], Config]:
+    """The merged weights, and the settings with any change in vocabulary size.
+
+    `ends` names the embedding and the head. The result has both if the adapter touches either.
+    With `glance`, no weights are read to see whether the adapter changes them.
+    """
+    embedding, head = ends
+    settings = read_settings(folder, notes)
+    found = _read_contents(folder, settings, config, {*base, head})
+    if embedding in found.parts:
+        _refuse_unscaled_embedding(settings, config)
+    if head not in base and embedding in base and any(end in found.modules for end in ends):
+        base = base | {head: base[embedding]}
+        _share_between_ends(found, settings, embedding, head)
+    if absent := [name for name in found.modules if name not in base]:
+        raise GGToolsError(f"the adapter's {listing(absent)} matches no weight of the base model")
+
+    tensors = base | found.whole
+    for name, parts in found.parts.items():
+        module = found.modules[name]
+        if tokens := parts.pop(_TOKENS, None):
+            tensors[name] = _replace_tokens(tensors[name], module, tokens, settings)
         if parts:
+            conv1d = config.model_type == "gpt2" and name.startswith("transformer.h.")
             _merge_module(tensors, name.removesuffix(".weight"), module, parts, settings, conv1d)
 
+    touched = sorted(found.modules, key=lambda name: base[name].count)
+    if not any(glance or _differs(tensors[name], base[name]) for name in touched):
+        cause = "it was saved untrained" if touched else f"{WEIGHTS} has no tensors for it"
+        raise GGToolsError(f"the adapter {folder} changes nothing in the text model: {cause}")
     if embedding in tensors and tensors[embedding].rows != config.vocab:
-        outer, change = dict(config.outer.values), {"vocab_size": tensors[embedding].rows}
-        if config.wrapper:
-            change = {"text_config": {**config.outer.section("text_config").values, **change}}  # type: ignore[dict-item]
-        config = Config(outer | change)
+        config = _with_vocabulary(config, tensors[embedding].rows)
     return tensors, config

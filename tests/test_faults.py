@@ -177,7 +177,7 @@ def test_prefixes_and_saved_buffers_are_harmless(sample, unchanged, prefix):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda t: t.update({"score.weight": t[UP]}), ["unexpected", "score.weight"]),
+        (lambda t: t.update({"extra.weight": t[UP]}), ["unexpected", "extra.weight"]),
         (
             lambda t: t.update({"model.layers.0.self_attn.q_proj.bias": t["model.norm.weight"]}),
             ["unexpected", "q_proj.bias"],

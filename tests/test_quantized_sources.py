@@ -190,6 +190,59 @@ def test_gptq(llama, out, bits, shuffled):
     )
 
 
+def gptqmodel(folder, settings, sizes=lambda weight: (4, 64)):
+    """As GPTQModel saves its default format: 1 is taken from every field of a word at once."""
+    torch = oracles.library("torch")
+
+    def words(fields, bits):
+        shifts = np.arange(0, 32, bits)
+        return (fields.numpy().astype("i8").reshape(len(fields), -1, len(shifts)) << shifts).sum(2)
+
+    def pack(weight):
+        bits, size = sizes(weight)
+        group = torch.arange(weight.shape[1]).int() // size
+        scales, zeros, _ = random_grid(weight, bits, group)
+        zeros[::3] = 0
+        codes = torch.randint(2**bits, weight.shape)
+        stored = words(zeros.T, bits) - words(torch.ones_like(zeros.T), bits)
+        return {
+            "qweight": torch.from_numpy(words(codes, bits).T.astype("i4")),
+            "qzeros": torch.from_numpy(stored.astype("i4")),
+            "scales": scales.T.half(),
+            "g_idx": group,
+        }, (codes - zeros[:, group]) * scales[:, group]
+
+    usual = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
+    return requantize(folder, usual | settings, pack)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_gptqmodels_zeros_borrow_from_their_neighbours(llama, out, bits):
+    check(llama, gptqmodel(llama, {"bits": bits}, lambda _: (bits, 64)), out)
+
+
+def test_gptqmodels_settings_for_single_modules(llama, out):
+    dynamic = {r"+:.*\.down_proj": {"bits": 8, "group_size": 32}}
+    expected = gptqmodel(
+        llama, {"dynamic": dynamic}, lambda weight: (8, 32) if weight.shape[1] == 512 else (4, 64)
+    )
+    check(llama, expected, out)
+
+
+def test_quantize_config_json_counts(llama, out):
+    gptqmodel(llama, {})
+    ggtools.convert(llama, clean := out.with_name("clean.gguf"))
+    own = llama / "quantize_config.json"
+    change_json(own, bits=8, group_size=64)
+    assert_refused(cli("convert", llama, out), "bits is 8, but config.json says 4")
+    change_json(own, bits=4, rotation="hadamard")
+    assert_refused(cli("convert", llama, out), 'rotation is "hadamard"')
+    change_json(own, rotation=None)
+    change_json(llama / "config.json", quantization_config=None)
+    ggtools.convert(llama, out)
+    assert out.read_bytes() == clean.read_bytes()
+
+
 def test_awq(llama, out):
     torch, library = oracles.library("torch"), module_alone("awq", "modules.linear.gemm")
 
@@ -260,6 +313,10 @@ def test_mxfp4_experts_are_repacked_without_loss(tiny, tmp_path, out):
         ({"quant_method": "hqq"}, '"hqq"'),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, '"marlin"'),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "is_marlin_format"),
+        ({"quant_method": "gptq", "bits": 4, "adapter": {"name": "lora"}}, "adapter"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, '"gemv"'),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),

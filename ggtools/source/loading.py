@@ -9,7 +9,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder, read_weights
 from ggtools.formats.locate import input_paths, locate
-from ggtools.source import lora, names, quantized
+from ggtools.source import lora, names, purpose, quantized, zeros
 from ggtools.source.config import Config
 from ggtools.tensors import Tensor
 
@@ -112,13 +112,14 @@ def load_source(
     extra = open_folder(adapter, stream) if adapter is not None else None
     if lora.CONFIG in folder and extra is None:
         raise lora.unmerged(folder)
-    notes = list[str]()
+    notes = purpose.review(config, filter(None, (folder, extra)))
     weights = read_weights(folder)
     notes += weights.notes
     paths = input_paths(folder, weights)
     lora.refuse_wrapped_layers(weights)
     tensors = _plain_names(weights.tensors, config, notes)
-    tensors = quantized.decode_all(tensors, config)
+    purpose.refuse_classifier(tensors)
+    tensors = quantized.decode_all(zeros.watch_all(tensors, config.model_type), config, folder)
     _settle_head(tensors, config, glance, notes)
     if extra is not None:
         tensors, config = _adapt(tensors, config, extra, glance, notes)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from ggtools.errors import GGToolsError
+from ggtools.formats.folder import Folder
 from ggtools.quant.codec import is_float
 from ggtools.source.config import Config
 from ggtools.source.quantized.eight_bit import decode_eight_bit
@@ -21,6 +22,14 @@ _SCHEMES: dict[str, Callable[[dict[str, Tensor], Settings], None]] = {
     "bitsandbytes": decode_bitsandbytes,
     "mxfp4": decode_mxfp4,
 }
+_UNDECODABLE = {
+    "rotation": "the model must rotate its activations as it runs, and llama.cpp does not",
+    "adapter": "the weights need the correction in that adapter",
+    "is_marlin_format": "the weights are in Marlin's order",
+    "weight_scale_semantics": "GPTQModel's FP8 scales mean something other than transformers'",
+}
+"""Settings of GPTQModel's (gptqmodel/quantization/config.py) that leave no mark on the tensors."""
+_GPTQ_SETTINGS = "quantize_config.json"
 _SIGNS_OF = {
     "qweight": "GPTQ or AWQ", "weight_scale_inv": "FP8", "weight_scale": "compressed-tensors",
     "weight_packed": "compressed-tensors", "absmax": "bitsandbytes", "SCB": "bitsandbytes",
@@ -41,10 +50,25 @@ def _drop_blank_biases(tensors: dict[str, Tensor], config: Config) -> None:
             del tensors[name]
 
 
-def decode_all(stored: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    """Replace each group of quantized tensors by the weight it stands for. Nothing is just cast."""
+def _read_settings(tensors: dict[str, Tensor], config: Config, folder: Folder) -> Settings:
+    """AutoGPTQ and GPTQModel keep a file of their own, which may say more than config.json."""
     owner = config.outer if config.outer.has("quantization_config") else config
-    settings, tensors = owner.section("quantization_config"), stored
+    settings = owner.section("quantization_config")
+    if _GPTQ_SETTINGS not in folder or not any(name.endswith(".qweight") for name in tensors):
+        return settings
+    own = Settings(folder.json(_GPTQ_SETTINGS), _GPTQ_SETTINGS)
+    for key in ("quant_method", "checkpoint_format", "format", "bits", "group_size"):
+        stated = {str(each.values[key]).lower() for each in (own, settings) if each.has(key)}
+        if len(stated) > 1:
+            raise own.error(key, f"but config.json says {settings.values[key]}")
+    values = {k: v for each in (settings, own) for k, v in each.values.items() if v is not None}
+    origin = f"{settings.origin}, or {own.origin}" if settings.values else own.origin
+    return Settings({"quant_method": "gptq"} | values, origin)
+
+
+def decode_all(stored: dict[str, Tensor], config: Config, folder: Folder) -> dict[str, Tensor]:
+    """Replace each group of quantized tensors by the weight it stands for. Nothing is just cast."""
+    settings, tensors = _read_settings(stored, config, folder), stored
     explanation = "config.json has no quantization_config"
     if settings.values:
         explanation = "quantization_config does not cover it"
@@ -53,6 +77,9 @@ def decode_all(stored: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
         )
         if method not in _SCHEMES:
             raise settings.error("quant_method", f"but only {', '.join(_SCHEMES)} can be decoded")
+        for key, meaning in _UNDECODABLE.items():
+            if settings.values.get(key):
+                raise settings.error(key, f"which cannot be decoded: {meaning}")
         tensors = {n: t for n, t in tensors.items() if not _ACTIVATION_SCALES.search(n)}
         _SCHEMES[method](tensors, settings)
         if method == "gptq":

@@ -12,10 +12,17 @@ from ggtools.tensors import Tensor, transposed
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # The field of a word that holds each of eight rows.
 
 
-def _unpack_rows(words: Tensor, start: int, stop: int, bits: int, awq: bool = False) -> np.ndarray:
-    """Rows `start` to `stop`, a byte each, from words that each hold several rows' fields."""
+def _unpack_rows(
+    words: Tensor, start: int, stop: int, bits: int, awq: bool = False, offset: int = 0
+) -> np.ndarray:
+    """Rows `start` to `stop`, a byte each, from words that each hold several rows' fields.
+
+    `offset` is added to each whole word first.
+    """
     per_word = 32 // bits
     data = words.read(start // per_word, -(-stop // per_word)).view("<u4")
+    if offset:
+        data = data + np.uint32(offset)
     out = np.empty((len(data), per_word, words.columns), np.uint8)
     for row, field in enumerate(_AWQ_FIELDS if awq else range(per_word)):
         out[:, row] = data >> field * bits
@@ -61,7 +68,9 @@ class _PackedColumns(Decoded):
         packed, scales = module.take("qweight", "I32"), module.take("scales")
         self.bits = bits
         self.awq = form == "gemm"
-        self.zero_offset = form == "gptq"
+        # The older format stores each zero less one. GPTQModel (utils/model.py) subtracts from
+        # whole words, so a zero of 0 borrows from its neighbour, and adding must carry.
+        self.zero_offset = 0xFFFFFFFF // ((1 << bits) - 1) if form == "gptq" else 0
         per_word = 32 // bits
         super().__init__((scales.columns, packed.rows * (1 if self.awq else per_word)))
         module.require(len(scales.shape) == 2 and self.rows % per_word == 0, "scales", scales)
@@ -79,10 +88,7 @@ class _PackedColumns(Decoded):
             if self.awq
             else packed.read(start, stop)
         )
-        offsets = (
-            _unpack_rows(zeros, start, stop, self.bits, self.awq) + self.zero_offset
-            & (1 << self.bits) - 1
-        )
+        offsets = _unpack_rows(zeros, start, stop, self.bits, self.awq, self.zero_offset)
         kind = "U8" if self.awq else f"U{self.bits}"
         return decode_scaled(
             codes, kind, self.columns, scales.values(start, stop), self.groups, offsets
@@ -109,6 +115,19 @@ def decode_compressed_tensors(tensors: dict[str, Tensor], settings: Settings) ->
         )
 
 
+def _own_bits(module: Module, settings: Settings, allowed: tuple[int, ...]) -> int:
+    """GPTQModel's `dynamic` sets bits and group sizes by pattern. The shapes show the outcome."""
+    zeros, scales = (module.tensors.get(module.prefix + part) for part in ("qzeros", "scales"))
+    if not (zeros and scales and scales.columns):
+        return allowed[0]  # Decoding names what is missing.
+    bits = 32 * zeros.columns / scales.columns
+    if bits not in allowed:
+        raise settings.error(
+            "dynamic", f"and gives {module.prefix}qweight {bits:g} bits, which cannot be decoded"
+        )
+    return int(bits)
+
+
 def decode_gptq_or_awq(tensors: dict[str, Tensor], settings: Settings) -> None:
     awq = settings.word("quant_method") == "awq"
     keys, known = (
@@ -119,7 +138,12 @@ def decode_gptq_or_awq(tensors: dict[str, Tensor], settings: Settings) -> None:
     key = next(filter(settings.has, keys), keys[0])
     if (form := settings.word(key, known[0])) not in known:
         raise settings.error(key, "which cannot be decoded")
-    bits = checked_bits(settings, "bits", (4,) if awq else (2, 4, 8))
+    allowed = (4,) if awq else (2, 4, 8)
+    bits = checked_bits(settings, "bits", allowed)
     group_size = settings.count("group_size", -1, least=-1)
     for module in modules_with(tensors, "qweight"):
-        tensors[module.prefix + "weight"] = _PackedColumns(module, bits, form, group_size)
+        if settings.values.get("dynamic"):
+            weight = _PackedColumns(module, _own_bits(module, settings, allowed), form, -1)
+        else:
+            weight = _PackedColumns(module, bits, form, group_size)
+        tensors[module.prefix + "weight"] = weight

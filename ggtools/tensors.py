@@ -10,7 +10,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -180,7 +181,7 @@ class Rearranged(Tensor):
         return np.ascontiguousarray(values, np.float32).view(np.uint8)
 
 
-class _Transposed(Tensor):
+class Transposed(Tensor):
     """The last two axes swapped. A row takes a whole matrix to make, so the latest are kept."""
 
     def __init__(self, base: Tensor) -> None:
@@ -197,40 +198,58 @@ class _Transposed(Tensor):
         return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces)).view(np.uint8)
 
 
-class _RecentMatrices:
-    """Consecutive tasks mostly read the same few matrices."""
+class _Matrix:
+    """One of a tensor's matrices, read by the first thread that needs it."""
+
+    def __init__(self, tensor: Tensor, index: int) -> None:
+        self.tensor, self.rows = tensor, (index * tensor.shape[-2], (index + 1) * tensor.shape[-2])
+        self.item_size = F32.size if tensor.dtype.quantized else tensor.dtype.size
+        self.nbytes = tensor.shape[-2] * tensor.columns * self.item_size
+        self._items: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    def items(self) -> np.ndarray:
+        with self._lock:
+            if self._items is None:
+                read = self.tensor.values if self.tensor.dtype.quantized else self.tensor.read
+                self._items = read(*self.rows).view(f"u{self.item_size}")
+            return self._items
+
+
+class _RecentMatrices(threading.local):
+    """Each thread keeps its latest matrices, and shares any that another thread is keeping.
+
+    With one list for all, the threads at the head of the work would evict what the others need.
+    """
 
     MOST_BYTES = 16 << 20
+    _shared: ClassVar[WeakValueDictionary[tuple[Tensor, int], _Matrix]] = WeakValueDictionary()
+    _lock = threading.Lock()
 
     def __init__(self) -> None:
-        self.kept: dict[tuple[Tensor, int], np.ndarray] = {}
-        self.lock = threading.RLock()
+        self.kept: list[_Matrix] = []
 
     def matrix(self, tensor: Tensor, index: int) -> np.ndarray:
-        with self.lock:
-            found = self.kept.pop((tensor, index), None)
-            if found is None:
-                # The two newest stay whatever their size: a weight may have three such parts.
-                while (
-                    len(self.kept) > 2
-                    and sum(m.nbytes for m in self.kept.values()) > self.MOST_BYTES
-                ):
-                    del self.kept[next(iter(self.kept))]
-                rows = index * tensor.shape[-2], (index + 1) * tensor.shape[-2]
-                found = (
-                    tensor.values(*rows)
-                    if tensor.dtype.quantized
-                    else tensor.read(*rows).view(f"u{tensor.dtype.size}")
-                )
-            self.kept[tensor, index] = found
-            return found
+        with self._lock:
+            found = self._shared.setdefault((tensor, index), _Matrix(tensor, index))
+        self.kept = [each for each in self.kept if each is not found]
+        # The two newest stay whatever their size: a weight may have three such parts.
+        while len(self.kept) > 2 and sum(each.nbytes for each in self.kept) > self.MOST_BYTES:
+            del self.kept[0]
+        self.kept.append(found)
+        return found.items()
 
 
 _RECENT = _RecentMatrices()
 
 
+def release_matrices() -> None:
+    """Free what this thread keeps for transposed tensors."""
+    _RECENT.kept.clear()
+
+
 def transposed(base: Tensor) -> Tensor:
-    return base.base if isinstance(base, _Transposed) else _Transposed(base)
+    return base.base if isinstance(base, Transposed) else Transposed(base)
 
 
 class Interleaved(Tensor):

@@ -1,167 +1,28 @@
-"""Hub models, from a server of our own on loopback, and other executors."""
+"""Other executors, and Dask clusters on loopback."""
 
 import concurrent.futures
-import hashlib
-import http.server
-import json
 import multiprocessing
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ggtools
+from ggtools.files import LocalFile
+from ggtools.pipeline import cluster as clusters
+from ggtools.pipeline import dispatch, execute
 from tests.support import oracles
+from tests.support.files import change_json
 from tests.support.places import SAMPLES
 
 MINI = SAMPLES / "mini-llama"
-REPO, REVISION, TOKEN = "owner/mini-llama", "ab" * 20, "hf_secretsecretsecret"
-FILES = {path.name: path.read_bytes() for path in MINI.iterdir()} | {
-    "pytorch_model.bin": b"x",
-    "onnx/model.onnx": b"x",
-}
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """`server.faults` are dealt out to successive range requests for weights."""
-
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", length=None, **headers):
-        self.send_response(status)
-        for name, value in {
-            "Content_Length": len(body) if length is None else length,
-            **headers,
-        }.items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
-        server, path = self.server, self.path.partition("?")[0]
-        if path.startswith(f"/api/models/{REPO}"):
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in FILES.items()]
-            return self.reply(
-                200, json.dumps({"id": REPO, "sha": REVISION, "siblings": siblings}).encode()
-            )
-        name = path.removeprefix(f"/{REPO}/resolve/{REVISION}/")  # Only the pinned revision exists.
-        if name not in FILES:
-            return self.reply(404, X_Error_Code="RepoNotFound")
-        if server.gated or self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.reply(
-                403, X_Error_Code="GatedRepo", X_Error_Message=f"{TOKEN} has no access"
-            )
-        data = FILES[name]
-        if "Range" not in self.headers:
-            server.sent.append((name, len(data) * (self.command == "GET")))
-            return self.reply(
-                200, data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=REVISION
-            )
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        body, span = data[first : last + 1], f"bytes {first}-{last}/{len(data)}"
-        server.sent.append((name, len(body)))
-        fault = server.faults.pop(0) if server.faults else None
-        if fault == "drop":
-            return self.connection.close()
-        if fault in (429, 503):
-            return self.reply(fault, Retry_After=0)
-        if fault == "no ranges":
-            return self.reply(200, data)
-        return self.reply(
-            206,
-            body[:-1] if fault in ("short", "cut") else body,
-            len(body) - (fault == "short"),
-            Content_Range=span,
-        )
-
-    do_HEAD = do_GET
-
-
-@pytest.fixture
-def hub(tmp_path):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.faults, server.sent, server.gated = [], [], False
-    server.handle_error = lambda *_: None
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
-    }
-    environment |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "hf"),
-        "HF_TOKEN": TOKEN,
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-
-    def run(*arguments, **variables):
-        script = (
-            "from ggtools.formats import hub; hub.FIRST_PAUSE_SECONDS = 0; from "
-            "ggtools.cli import main; main()"
-        )
-        done = subprocess.run(
-            [sys.executable, "-c", script, *arguments],
-            env=environment | variables,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert TOKEN not in done.stdout + done.stderr
-        assert "Traceback" not in done.stderr
-        return done
-
-    server.run = run
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture
-def expected(tmp_path):
-    return ggtools.convert(MINI, tmp_path / "local.gguf", "q4_k").files[0].path.read_bytes()
-
-
-def test_only_the_needed_files_are_downloaded(hub, out, expected):
-    assert hub.run("convert", REPO, out, "--quant", "q4_k").returncode == 0
-    assert out.read_bytes() == expected
-    assert {name for name, _ in hub.sent} == {path.name for path in MINI.iterdir()}
-    hub.gated = True
-    assert hub.run("verify", REPO, out, HF_HUB_OFFLINE="1").returncode == 0
-
-
-def test_streaming_survives_faults_and_stores_no_weights(hub, out, expected, tmp_path):
-    hub.faults = ["drop", None, 429, None, None, "short", "cut", None, 503, "drop"]
-    assert hub.run("convert", REPO, out, "--quant", "q4_k", "--stream").returncode == 0
-    assert not hub.faults
-    assert out.read_bytes() == expected
-    assert max(path.stat().st_size for path in (tmp_path / "hf").rglob("*")) < 100_000
-
-
-@pytest.mark.parametrize("command", ["dump", "size", "convert"])
-def test_header_commands_read_only_headers(hub, out, command):
-    assert hub.run(command, REPO, *[out, "--dry-run"] * (command == "convert")).returncode == 0
-    assert sum(size for name, size in hub.sent if name == "model.safetensors") < 5000
-
-
-@pytest.mark.parametrize(
-    ("faults", "words"),
-    [([None] * 5 + [429] * 99, "HTTP 429"), (["no ranges"], "HTTP 200"), ([], "gated")],
-)
-def test_a_lasting_fault_is_one_error(hub, out, faults, words):
-    hub.faults, hub.gated = list(faults), not faults
-    done = hub.run("convert", REPO, out, "--stream")
-    assert (done.returncode, list(out.parent.iterdir())) == (2, [])
-    assert words in done.stderr
-
-
-def test_an_unknown_model_is_named(hub, out):
-    assert (
-        "owner/absent is not a file, a folder, or a hub model"
-        in hub.run("convert", "owner/absent", out).stderr
-    )
 
 
 @pytest.mark.parametrize("case", ["qwen3.5-moe", "gpt-oss", "gemma2"])
@@ -172,40 +33,182 @@ def test_any_executor_gives_the_same_bytes(tiny, out, case):
     assert out.read_bytes() == threaded.read_bytes()
 
 
-def test_dask_gives_the_same_bytes_when_a_worker_is_killed(out, tmp_path):
-    distributed, psutil = oracles.library("distributed"), oracles.library("psutil")
-    from ggtools.pipeline.cluster import connect
+@pytest.fixture
+def cluster(tmp_path):
+    """Two workers, each a process."""
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
+    distributed = oracles.library("distributed")
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+        yield cluster
 
+
+def assert_fails(executor, out, words, source=MINI, **options):
+    with pytest.raises(ggtools.GGToolsError, match=words):
+        ggtools.convert(source, out, "q4_k", executor=executor, **options)
+    assert not list(out.parent.iterdir())
+
+
+def test_dask_gives_the_same_bytes_when_a_worker_is_killed(cluster, out, tmp_path):
+    psutil = oracles.library("psutil")
     source = oracles.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     ggtools.convert(source, threaded := tmp_path / "threaded.gguf", "q4_k")
-    options = {
-        "n_workers": 2,
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "local_directory": str(tmp_path),
-    }
-    with distributed.LocalCluster(**options) as cluster:
-        victims = [cluster.workers[0].pid]
+    victims = [cluster.workers[0].pid]
 
-        def kill_midway(_, done, total):
-            if victims and done > total / 3:
-                psutil.Process(victims.pop()).kill()
+    def kill_midway(_, done, total):
+        if victims and done > total / 3:
+            psutil.Process(victims.pop()).kill()
 
-        with connect(cluster.scheduler_address) as executor:
-            ggtools.convert(source, out, "q4_k", executor=executor, progress=kill_midway)
-        assert not victims
-        assert out.read_bytes() == threaded.read_bytes()
-        command = [
-            sys.executable,
-            "-m",
-            "ggtools",
-            "convert",
-            MINI,
-            out,
-            "--force",
-            "--verify",
-            "--scheduler",
-            cluster.scheduler_address,
-        ]
-        subprocess.run(command, check=True, capture_output=True)
+    with clusters.connect(cluster.scheduler_address) as executor:
+        ggtools.convert(source, out, "q4_k", executor=executor, progress=kill_midway)
+    assert not victims
+    assert out.read_bytes() == threaded.read_bytes()
+    command = [sys.executable, "-m", "ggtools", "convert", MINI, out, "--force", "--verify"]
+    subprocess.run([*command, "--scheduler", cluster.scheduler_address], check=True)
+
+
+def test_a_worker_needs_this_very_ggtools(cluster, out, tmp_path):
+    def use(folder):
+        for name in [name for name in sys.modules if name.startswith("ggtools")]:
+            del sys.modules[name]
+        if folder:
+            sys.path.insert(0, str(folder))
+        else:
+            sys.modules["ggtools"] = None
+
+    def copy(name):
+        return shutil.copytree(Path(ggtools.__file__).parent, tmp_path / name / "ggtools")
+
+    with cluster.get_client() as client:
+        client.run(use, None)
+        assert_fails(client.get_executor(), out, "a worker lacks ggtools")
+
+        (copy("released") / "pipeline" / "parcels.py").unlink()
+        client.run(use, tmp_path / "released")
+        assert_fails(client.get_executor(), out, "another version")
+
+        with open(copy("edited") / "quant" / "mixes.py", "a") as stream:
+            stream.write("\n")
+        client.run(use, tmp_path / "edited")
+        assert_fails(client.get_executor(), out, "has another version")
+
+        for file in copy("windows").rglob("*.py"):
+            file.write_bytes(file.read_bytes().replace(b"\r", b"").replace(b"\n", b"\r\n"))
+        client.run(use, tmp_path / "windows")
+        ggtools.convert(MINI, out, executor=client.get_executor())
+
+
+@pytest.mark.parametrize(("lost", "words"), [("workers", "no workers"), ("all", "Dask|workers")])
+def test_a_lost_cluster_is_an_error(cluster, out, monkeypatch, lost, words):
+    monkeypatch.setattr(clusters, "WORKER_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 2)
+    monkeypatch.setattr(dispatch, "_FEWEST_IN_FLIGHT", 1)
+    first = threading.Lock()
+
+    def lose(*_):
+        if first.acquire(blocking=False):
+            cluster.scale(0)
+            cluster.sync(cluster._correct_state)
+            if lost == "all":
+                cluster.close()
+
+    with clusters.connect(cluster.scheduler_address) as executor:
+        assert_fails(executor, out, words, progress=lose)
+
+
+def test_tasks_in_flight_follow_the_clusters_size(out, tmp_path, monkeypatch):
+    monkeypatch.setattr(execute, "_REMOTE_TASK_WEIGHTS", 1)
+    distributed = oracles.library("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
+    submitted, at_each_result = [], []
+    with distributed.Client(
+        n_workers=7, threads_per_worker=5, processes=False, protocol="tcp", **options
+    ) as client:
+        executor = client.get_executor()
+        submit = executor.submit
+        executor.submit = lambda *arguments: submitted.append(1) or submit(*arguments)
+        ggtools.convert(
+            MINI, out, executor=executor, progress=lambda *_: at_each_result.append(len(submitted))
+        )
+    assert at_each_result[0] == 70
+
+
+class Elsewhere(concurrent.futures.Executor):
+    """A worker that finds `copy` where we have `original`."""
+
+    def __init__(self, original=b"", copy=b""):
+        self.original, self.copy = os.fsencode(original), os.fsencode(copy)
+
+    def submit(self, function, *arguments):
+        function, arguments = pickle.loads(pickle.dumps((function, arguments)))
+        future, stat, opened = concurrent.futures.Future(), os.stat, open
+
+        def there(path):
+            return self.copy if os.fsencode(path) == self.original else path
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "stat", lambda path, **more: stat(there(path), **more))
+            patch.setattr(
+                "ggtools.files.open", lambda path, mode: opened(there(path), mode), raising=False
+            )
+            try:
+                future.set_result(function(*arguments))
+            except ggtools.GGToolsError as error:
+                future.set_exception(error)
+        return future
+
+
+def test_a_worker_may_have_a_copy_but_no_other_file(out, tmp_path):
+    original, copy = MINI / "model.safetensors", tmp_path / "copy"
+    worker, data = Elsewhere(original, copy), bytearray(original.read_bytes())
+    assert_fails(worker, out, "the worker on .* cannot read")
+    copy.write_bytes(data + b" ")
+    assert_fails(worker, out, "not the same file")
+
+    data[len(data) // 2 & ~1] ^= 1
+    copy.write_bytes(data)
+    shutil.copystat(original, copy)
+    assert_fails(worker, out, "not the same file")
+
+    shutil.copyfile(original, copy)
+    ggtools.convert(MINI, out, "q4_k", executor=worker)
+    ggtools.convert(MINI, threaded := tmp_path / "threaded.gguf", "q4_k")
+    assert out.read_bytes() == threaded.read_bytes()
+
+
+def make_awq(folder):
+    """Replace the projections by random AWQ weights."""
+    files, random = oracles.library("safetensors.numpy"), np.random.default_rng(0)
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.array() for name, tensor in ggtools.open(path).tensors.items()}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        outputs, inputs = tensors.pop(name).shape
+        parts = {
+            "qweight": random.integers(0, 1 << 31, (inputs, outputs // 8), np.int32),
+            "qzeros": random.integers(0, 1 << 31, (inputs // 128, outputs // 8), np.int32),
+            "scales": random.uniform(0.001, 0.002, (inputs // 128, outputs)).astype(np.float16),
+        }
+        tensors |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
+    files.save_file(tensors, path)
+    settings = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+    change_json(folder / "config.json", quantization_config=settings)
+
+
+@pytest.mark.parametrize("options", [{"executor": Elsewhere()}, {"threads": 64}])
+def test_a_transposed_matrix_is_read_once(sample, out, monkeypatch, options):
+    make_awq(sample)
+    ggtools.convert(sample, alone := out.with_name("alone.gguf"), "q4_k", threads=1)
+    counts, read = [], LocalFile.read
+
+    def counting(file, offset, count):
+        counts.append(count)
+        time.sleep(0.005)
+        return read(file, offset, count)
+
+    monkeypatch.setattr(LocalFile, "read", counting)
+    # As in a large model, a matrix takes many tasks and fills the cache.
+    monkeypatch.setattr(execute, "_REMOTE_TASK_WEIGHTS", 1)
+    monkeypatch.setattr(execute, "CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("ggtools.tensors._RecentMatrices.MOST_BYTES", 0)
+    ggtools.convert(sample, out, "q4_k", **options)
+    assert out.read_bytes() == alone.read_bytes()
+    assert sum(counts) < 1.3 * sum(path.stat().st_size for path in sample.iterdir())

@@ -2,7 +2,6 @@
 
 import concurrent.futures as futures
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,25 +61,6 @@ class _Writer:
             self.put(output, offset + first_row * data.shape[1], data.data)
 
 
-def _run_on(executor: futures.Executor, work: Iterable[Task], writer: _Writer, depth: int) -> None:
-    """Keep `depth` tasks in flight, so that results never pile up."""
-    pending: deque[tuple[Task, futures.Future[list[Rows]]]] = deque()
-
-    def drain(keep: int) -> None:
-        while len(pending) > keep:
-            task, future = pending.popleft()
-            writer.store(task, future.result())
-
-    try:
-        for task in work:
-            pending.append((task, executor.submit(Task.run, task)))
-            drain(depth)
-        drain(0)
-    finally:
-        for _, future in pending:
-            future.cancel()
-
-
 def fill(
     outputs: Sequence[Output],
     paths: Sequence[Path],
@@ -92,7 +72,9 @@ def fill(
     remote = workers.executor or workers.remote_source
     work = tasks(outputs, _REMOTE_TASK_WEIGHTS if remote else CHUNK_WEIGHTS)
     if workers.executor:
-        _run_on(workers.executor, work, writer, max(32, 2 * threads))
+        from ggtools.pipeline.dispatch import run_on  # Local work never needs it.
+
+        run_on(workers.executor, work, writer.store, threads)
     else:
         for_each(lambda task: writer.store(task, task.run()), work, threads)
     if supplier:

@@ -1,0 +1,99 @@
+"""Keeps any executor busy with a plan's tasks."""
+
+import concurrent.futures as futures
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from ggtools.errors import GGToolsError
+from ggtools.pipeline.cluster import POLL_SECONDS, thread_counter
+from ggtools.pipeline.parcels import ADVICE, Reply, parcels
+from ggtools.pipeline.plan import Task
+from ggtools.quant.codec import Rows
+
+_FEWEST_IN_FLIGHT = 32
+_MOST_BYTES_IN_FLIGHT = 2 << 30  # Results wait here whenever the disk is the slower.
+
+_Pending: TypeAlias = futures.Future[Reply]
+
+
+def _run_here(task: Task) -> Reply:
+    return Reply([task.run()])
+
+
+def _submissions(
+    executor: futures.Executor, work: Iterable[Task]
+) -> Iterator[tuple[_Pending, list[Task]]]:
+    if isinstance(executor, futures.ThreadPoolExecutor):
+        return ((executor.submit(_run_here, task), [task]) for task in work)
+    return ((executor.submit(pickle.loads, data), tasks) for tasks, data in parcels(work))
+
+
+def _result_bytes(tasks: Sequence[Task]) -> int:
+    return sum(target.dtype.nbytes(task.rows.count) for task in tasks for target in task.targets)
+
+
+@contextmanager
+def _worker_errors() -> Iterator[None]:
+    try:
+        yield
+    except (GGToolsError, MemoryError):
+        raise
+    except Exception as error:  # Each executor has its own errors for a lost worker.
+        if isinstance(error, ImportError) and "ggtools" in str(error):
+            problem = f"a worker lacks ggtools, or has another version ({error}); {ADVICE}"
+        else:
+            problem = f"the workers failed: {str(error) or type(error).__name__}"
+        raise GGToolsError(problem) from error
+
+
+class _Flight:
+    """The tasks that an executor has been given, and whose results are not yet stored."""
+
+    def __init__(self, executor: futures.Executor, work: Iterable[Task]) -> None:
+        self.submissions = _submissions(executor, work)
+        self.pending: dict[_Pending, list[Task]] = {}
+        self.nbytes = 0
+
+    def top_up(self, depth: int) -> None:
+        while len(self.pending) < depth and self.nbytes < _MOST_BYTES_IN_FLIGHT:
+            with _worker_errors():
+                submitted = next(self.submissions, None)
+            if submitted is None:
+                return
+            future, tasks = submitted
+            self.pending[future] = tasks
+            self.nbytes += _result_bytes(tasks)
+
+    def arrivals(self) -> Iterator[tuple[Task, list[Rows]]]:
+        """The results that are ready, after a short wait for the first."""
+        for future in futures.wait(self.pending, POLL_SECONDS, futures.FIRST_COMPLETED).done:
+            tasks = self.pending.pop(future)
+            self.nbytes -= _result_bytes(tasks)
+            with _worker_errors():
+                reply = future.result()
+            reply.check()
+            yield from zip(tasks, reply.results, strict=True)
+
+
+def run_on(
+    executor: futures.Executor,
+    work: Iterable[Task],
+    store: Callable[[Task, Sequence[Rows]], None],
+    threads: int,
+) -> None:
+    """Run the tasks, and store each result. `threads` stands in for an executor's unknown size."""
+    flight, count_threads = _Flight(executor, work), thread_counter(executor, threads)
+    try:
+        while True:
+            with _worker_errors():
+                depth = 2 * count_threads()  # So that no thread waits for its next task.
+            flight.top_up(max(depth, _FEWEST_IN_FLIGHT))
+            if not flight.pending:
+                return
+            for task, results in flight.arrivals():
+                store(task, results)
+    finally:
+        for future in flight.pending:
+            future.cancel()

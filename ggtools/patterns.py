@@ -6,9 +6,16 @@ from collections.abc import Iterable
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """Names in which a regular expression is found, as in llama-quantize, or that match a glob."""
+    """The names that match a glob, or else those in which a regular expression is found.
+
+    llama-quantize knows only the second, by which `blk.1.*` takes layer 10 too.
+    """
+    names = list(names)
+    globbed = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+    if globbed and set(pattern) & set("*?["):
+        return globbed
     try:
         search = re.compile(pattern).search
     except re.error:
-        search = re.compile(f"^{fnmatch.translate(pattern)}").search
-    return [name for name in names if search(name) or fnmatch.fnmatchcase(name, pattern)]
+        return globbed
+    return [name for name in names if search(name) or name in globbed]

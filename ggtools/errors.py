@@ -7,6 +7,16 @@ from contextlib import contextmanager
 class GGToolsError(Exception):
     """Bad input or a failed read or write. The message names the cause."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Pickle would otherwise pass the message to __init__, which a subclass may not take.
+        return _rebuild, (type(self), self.args), vars(self)
+
+
+def _rebuild(kind: type[GGToolsError], arguments: tuple[object, ...]) -> GGToolsError:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
 
 def listing(names: Iterable[object], most: int = 5) -> str:
     """Join names for a message, counting those past the first few."""

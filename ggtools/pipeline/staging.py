@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from ggtools.errors import GGToolsError, file_errors, listing
-from ggtools.formats.folder import SINGLE
+from ggtools.formats.folder import SINGLE, TEMPLATES_FOLDER
 from ggtools.pipeline.plan import Output
 from ggtools.pipeline.swap import (
     PARTIAL,
@@ -22,9 +22,15 @@ from ggtools.pipeline.swap import (
     swap,
     undo,
 )
-from ggtools.pipeline.targets import check_targets, files_in, stale_files, whole_name
+from ggtools.pipeline.targets import (
+    check_targets,
+    files_in,
+    is_read_with_weights,
+    stale_files,
+    whole_name,
+)
 
-_LEFTOVER = re.compile(rf"\.(.+)\.({PARTIAL}|{REPLACED})")
+_LEFTOVER = re.compile(rf"\.(\.*[^.].*)\.({PARTIAL}|{REPLACED})")
 
 
 @contextlib.contextmanager
@@ -51,23 +57,37 @@ def _home_of(folder: Path | None, path: Path) -> Path:
     return folder / SINGLE if folder and path.is_relative_to(folder) else whole_name(path)
 
 
-def recover(source: Path) -> None:
-    """Put back the files of a model that a killed run was replacing, so that it can be read."""
-    homes = [source.parent / SINGLE, whole_name(source)] if source.name else []
-    if os.path.isdir(source):
-        linked = [Path(os.path.realpath(file)) for file in files_in(source) if file.is_symlink()]
-        homes = [source / SINGLE, *(whole_name(file) for file in linked if file.name)]
+def _undo_killed_runs(homes: Iterable[Path]) -> None:
     for home in filter(is_unfinished, homes):
         with _claim(home):
             undo(home)
 
 
-def _clear_leftovers(wholes: set[Path]) -> None:
-    """What killed runs left of these outputs, into however many parts they were cut."""
-    for folder in {whole.parent for whole in wholes}:
-        for file in files_in(folder):
-            match = _LEFTOVER.fullmatch(file.name)
-            if match and match[1].strip(".") and whole_name(folder / match[1]) in wholes:
+def recover(source: Path) -> None:
+    """Put back the files of a model that a killed run was replacing, so that it can be read."""
+    is_folder = os.path.isdir(source)
+    homes = [(source if is_folder else source.parent) / SINGLE]
+    for file in files_in(source) if is_folder else [source]:
+        if (real := Path(os.path.realpath(file))).name:
+            homes.append(whole_name(real))
+    _undo_killed_runs(homes)
+
+
+def _is_setting_of(folder: Path | None, path: Path) -> bool:
+    if folder is None or not path.is_relative_to(folder):
+        return False
+    return is_read_with_weights(path.relative_to(folder).as_posix())
+
+
+def _clear_leftovers(claimed: set[Path], folder: Path | None) -> None:
+    """What killed runs left of these models, into however many parts they were cut."""
+    places = {name.parent for name in claimed} | ({folder / TEMPLATES_FOLDER} if folder else set())
+    for place in places:
+        for file in files_in(place):
+            if not (match := _LEFTOVER.fullmatch(file.name)):
+                continue
+            path = place / match[1]
+            if whole_name(path) in claimed or _is_setting_of(folder, path):
                 with file_errors("remove", file):
                     file.unlink()
 
@@ -146,25 +166,24 @@ def staged(
     """
     inputs = list(inputs)
     paths = [output.path for output in outputs]
-    check_targets(paths, inputs, force)
     if len({os.path.abspath(path) for path in paths}) < len(paths):
         raise GGToolsError(f"two outputs have the same name: {listing(paths)}")
     temporaries = [beside(path, PARTIAL) for path in paths]
     home_of = partial(_home_of, folder)
     homes = set(map(home_of, paths))
-    wholes = set(map(whole_name, paths))
+    claimed = homes | {whole_name(path) for path in paths if not _is_setting_of(folder, path)}
+    _undo_killed_runs(homes)
+    check_targets(paths, inputs, force)
 
     def checked_stale_files() -> list[Path]:
         check_targets(paths, inputs, force)
         return [] if in_place else stale_files(paths, inputs, force, folder)
 
     with contextlib.ExitStack() as claims:
-        for name in sorted(homes | wholes):
+        for name in sorted(claimed):
             claims.enter_context(_claim(name))
-        for home in homes:
-            undo(home)
         stale = checked_stale_files()
-        _clear_leftovers(homes | wholes)
+        _clear_leftovers(claimed, folder)
         _check_space(outputs)
         finished = False
         try:

@@ -1,6 +1,7 @@
 """Which files an output may replace, and which old ones must go with it."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from ggtools.errors import GGToolsError, file_errors, listing
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER
 from ggtools.formats.gguf import PART
 
+_MOST_LINKS = 40  # Linux follows no more.
 # What transformers, or ggtools, reads from a model's folder if it is there.
 _READ_IF_PRESENT = re.compile(
     r"(generation_|tokenizer_|quantize_|quantization_|hf_quant_|(video_)?(pre)?processor_)?"
@@ -24,6 +26,11 @@ _READ_IF_PRESENT = re.compile(
 def whole_name(path: Path) -> Path:
     """The name that a model would have unsplit, given a part or an index."""
     return path.with_name(PART.sub("", path.name).removesuffix(".index.json") or path.name)
+
+
+def is_read_with_weights(name: str) -> bool:
+    """Whether a file of this name in a model's folder is part of its settings or its tokenizer."""
+    return _READ_IF_PRESENT.fullmatch(name.lower()) is not None
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -66,6 +73,29 @@ def check_targets(paths: Sequence[Path], inputs: Iterable[Path], force: bool) ->
         _check_not_in_use(path)
 
 
+def _is_in_hub_cache(path: Path) -> bool:
+    """The layout is models--OWNER--NAME/snapshots/REVISION/FILE, linked to .../blobs/HASH."""
+    return any(
+        repository.startswith(("models--", "datasets--")) and inner in ("snapshots", "blobs")
+        for repository, inner in itertools.pairwise(Path(os.path.realpath(path.parent)).parts)
+    )
+
+
+def in_place_target(path: Path) -> Path:
+    """The file to replace when editing `path` in place: the one at the end of any links."""
+    step = path
+    for _ in range(_MOST_LINKS):
+        if _is_in_hub_cache(step):
+            raise GGToolsError(
+                f"{path} is in the Hugging Face cache, which other programs trust to hold the "
+                "hub's files; name an output in place of --in-place"
+            )
+        if not step.is_symlink():
+            break
+        step = step.parent / step.readlink()
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
 def _part_count(path: Path) -> str | None:
     match = PART.search(path.name)
     return match[2] if match else None
@@ -96,7 +126,7 @@ def _rival_settings(folder: Path) -> list[Path]:
     return [
         file
         for file in files_in(folder) + files_in(folder / TEMPLATES_FOLDER)
-        if _READ_IF_PRESENT.fullmatch(file.relative_to(folder).as_posix().lower())
+        if is_read_with_weights(file.relative_to(folder).as_posix())
     ]
 
 

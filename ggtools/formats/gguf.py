@@ -33,6 +33,7 @@ _NUMBERS = {
     )
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _NUMBERS.items()}
+NUMBER_TYPES = frozenset(_CODES)
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/\\]*$)")
 

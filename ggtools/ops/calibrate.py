@@ -7,9 +7,10 @@ from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats import imatrix
+from ggtools.ops.arguments import public
 from ggtools.ops.calibrator import Calibrator
 from ggtools.ops.translate import open_model
-from ggtools.ops.written import Written, write_all
+from ggtools.ops.written import Written, file_path, write_all
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out
@@ -18,6 +19,7 @@ from ggtools.pipeline.targets import check_targets
 DEFAULT_TOKENS = 4096
 
 
+@public
 def calibrate(
     source: StrPath,
     output: StrPath,
@@ -33,15 +35,14 @@ def calibrate(
     tokens = DEFAULT_TOKENS if tokens is None else tokens
     if tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
+    path = file_path(output, "gguf")
     opened = open_model(source, lora=lora)
     inputs = opened.paths + ([Path(text)] if text else [])
-    check_targets([Path(output)], inputs, force)
+    check_targets([path], inputs, force)
     calibrator = Calibrator(opened.gguf, text, thread_count(threads), progress)
     calibrator.announce(min(tokens, BATCH_TOKENS), with_feedback=False)
     ids = calibrator.ids(tokens)
     dataset = Path(text).name if text else "ggtools built-in text"
     metadata, tensors = imatrix.contents(calibrator.importance(ids), dataset, *ids.shape)
     entries = [Entry(name, tensor, F32) for name, tensor in tensors.items()]
-    return write_all(
-        [lay_out(Path(output), "gguf", metadata, entries)], inputs, force, Workers(threads)
-    )
+    return write_all([lay_out(path, "gguf", metadata, entries)], inputs, force, Workers(threads))

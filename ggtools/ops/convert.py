@@ -12,9 +12,11 @@ from ggtools.calibration import prior
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.ops import choose
+from ggtools.ops.arguments import public
 from ggtools.ops.budget import Budget, stated_budget
 from ggtools.ops.job import PLACEHOLDER, ConvertedFile, Job, named_for
 from ggtools.ops.translate import Opened, open_model
+from ggtools.ops.written import file_path
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers, fill
 from ggtools.pipeline.plan import Output, oversized
@@ -106,6 +108,7 @@ def _verify(
     return reports
 
 
+@public
 def convert(
     source: StrPath,
     output: StrPath,
@@ -136,11 +139,15 @@ def convert(
     `quant` is a mix or several; without it the conversion is lossless. The other arguments
     are the command's options, which docs/commands.md describes.
     """
-    began, budgeted = time.perf_counter(), size is not None or bits is not None
+    began = time.perf_counter()
+    output = file_path(output, "gguf")
+    save_recipe = save_recipe and file_path(save_recipe)
+    budgeted = size is not None or bits is not None
     method = (calibrate or ("best" if budgeted else "norms")).lower()
     on_text = method in _ON_TEXT
     _refuse(
         (method not in METHODS, f"unknown calibration {method!r}; use {', '.join(METHODS)}"),
+        (quant is not None and not quant, "quant names no type; leave it out for a lossless file"),
         (budgeted and quant, "--size and --bits choose the types themselves; leave out --quant"),
         (budgeted and method != "best", "--size and --bits always calibrate as best does"),
         (imatrix and on_text, f"--imatrix cannot be combined with --calibrate {method}"),

@@ -15,6 +15,7 @@ from ggtools.formats.checkpoint import Checkpoint, Value, plain
 from ggtools.formats.folder import Folder
 from ggtools.formats.header import type_name
 from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.ops.arguments import public
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
 from ggtools.tensors import Tensor
@@ -113,6 +114,7 @@ def _open(source: StrPath) -> tuple[Checkpoint, dict[str, Any]]:
     return read_checkpoint(place), place.json("config.json") if isinstance(place, Folder) else {}
 
 
+@public
 def read_key(source: StrPath, name: str) -> Any:
     """The whole value of one key."""
     checkpoint, config = _open(source)
@@ -125,12 +127,13 @@ def _first(kind: type, *values: object) -> Any:
     return next((value for value in values if type(value) is kind), None)
 
 
-def _config_key(value: object) -> Key:
+def summarise_setting(value: object) -> Key:
     if isinstance(value, list):
         return Key("JSON", value[:SHOWN_ITEMS], len(value))
     return Key("JSON", value)
 
 
+@public
 def dump(
     source: StrPath, *, tensor: str | None = None, stats: bool = False, threads: int | None = None
 ) -> Dump:
@@ -154,7 +157,7 @@ def dump(
     architecture = _first(str, checkpoint.get("general.architecture"), config.get("model_type"))
     text = _first(dict, config.get("text_config"), config)
     stated = checkpoint.get(f"{architecture}.context_length")
-    metadata = {key: _config_key(value) for key, value in config.items()}
+    metadata = {key: summarise_setting(value) for key, value in config.items()}
     return Dump(
         checkpoint.format,
         tuple(file.name for file in checkpoint.files),

@@ -19,8 +19,9 @@ from ggtools.formats.folder import SINGLE
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.jsontext import parse_json
+from ggtools.ops.arguments import public
 from ggtools.ops.translate import SOURCE_KEY, SOURCE_KEY_VERSION, draw
-from ggtools.ops.written import Written, write_all
+from ggtools.ops.written import Written, folder_path, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, Output, lay_out
@@ -112,6 +113,7 @@ def _json_output(path: Path, values: dict[str, Any]) -> Output:
     return Output.of_text(path, json.dumps(values, indent=2) + "\n")
 
 
+@public
 def export(
     source: StrPath,
     folder: StrPath,
@@ -125,7 +127,8 @@ def export(
 
     Without `dtype`, float tensors keep their type and quantized ones become BF16.
     """
-    forced, folder = DTYPES.get((dtype or "").upper()), Path(folder)
+    folder = folder_path(folder)
+    forced = DTYPES.get((dtype or "").upper())
     if dtype is not None and forced not in FLOATS:
         raise GGToolsError(f"unknown dtype {dtype!r}; choose from f32, f16, bf16")
     header = Header(open_gguf(source))

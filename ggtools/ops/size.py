@@ -17,6 +17,7 @@ from ggtools.formats.locate import locate, read_single_model
 from ggtools.model import from_gguf
 from ggtools.model.attention import Attention
 from ggtools.ops import choose
+from ggtools.ops.arguments import public
 from ggtools.ops.job import Job
 from ggtools.ops.translate import draw, metadata_of
 from ggtools.quant.mixes import MIXES
@@ -107,6 +108,7 @@ def _file_sizes(model: Checkpoint) -> dict[str, int]:
     }
 
 
+@public
 def size(model: StrPath, context: int | None = None) -> Size:
     """Sizes and costs, from a config.json, a folder, a hub model or a GGUF file's header."""
     if context is not None and context < 1:

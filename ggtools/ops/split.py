@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import SINGLE, Folder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
-from ggtools.ops.written import Written, copies, side_files, write_all
+from ggtools.ops.arguments import public
+from ggtools.ops.written import Written, copies, file_path, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import lay_out_parts, oversized
@@ -29,13 +29,9 @@ def _repack(
     source: StrPath, output: StrPath, limit: int | None, force: bool, workers: Workers
 ) -> Written:
     place, model = open_whole(source)
-    path, folder = Path(output), None
-    if path.suffix.lower() in {".gguf", ".safetensors"} - {f".{model.format}"}:
-        raise GGToolsError(
-            f"{model.name} is {model.format}; use `ggtools convert` or `export` to change formats"
-        )
-    if model.format == "safetensors" and path.suffix.lower() != ".safetensors":
-        folder, path = path, path / SINGLE
+    named_as_file = Path(output).suffix.lower() in (".gguf", ".safetensors")
+    folder = None if model.format == "gguf" or named_as_file else Path(output)
+    path = folder / SINGLE if folder else file_path(output, model.format)
     outputs = lay_out_parts(path, model.format, model.metadata, copies(model), limit)
     notes = [*model.notes, *oversized(outputs, limit)]
     if folder and isinstance(place, Folder):
@@ -43,6 +39,7 @@ def _repack(
     return write_all(outputs, input_paths(place, model), force, workers, notes, folder)
 
 
+@public
 def split(
     source: StrPath,
     output: StrPath,
@@ -56,6 +53,7 @@ def split(
     return _repack(source, output, parse_size(max_size), force, Workers(threads, progress=progress))
 
 
+@public
 def merge(
     first: StrPath,
     output: StrPath,

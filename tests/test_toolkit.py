@@ -13,11 +13,12 @@ from tests.support import oracles
 from tests.support.files import (
     Broken,
     assert_refused,
+    change_json,
     change_weights,
     cli,
     gguf_values,
     read_gguf,
-)  # fmt: skip
+)
 from tests.support.places import SAMPLES
 from tests.test_families import TEXT
 
@@ -237,8 +238,62 @@ def test_editing_split_files_and_safetensors(model, sample, tmp_path):
         remove=["note"],
         chat_template=tmp_path / "t.jinja",
     )
-    assert ggtools.diff(MINI, tmp_path / "edited").equal
+    difference = ggtools.diff(MINI, tmp_path / "edited")
+    assert [key.name for key in difference.metadata] == ["chat_template.jinja"]
+    assert not difference.changed
     assert (tmp_path / "edited" / "chat_template.jinja").read_text() == "new"
+
+
+def test_a_template_is_taken_out_of_a_tokenizer_config(model, sample, tmp_path):
+    templates = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text("\ufeff" + json.dumps({"chat_template": templates["default"]}), "utf-8")
+    ggtools.edit(model, chat_template=file, in_place=True)
+    assert gguf_values(model)["tokenizer.chat_template"] == templates["default"]
+
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    file.write_text(json.dumps({"chat_template": listed}))
+    for each in (model, sample):
+        ggtools.edit(each, chat_template=file, in_place=True)
+    assert gguf_values(model)["tokenizer.chat_template.tool_use"] == templates["tool_use"]
+    assert gguf_values(model)["tokenizer.chat_templates"] == ["tool_use"]
+    loader = oracles.library("transformers").AutoTokenizer
+    assert loader.from_pretrained(sample).chat_template == templates
+
+    file.write_text('{"eos_token": "x"}')
+    assert_refused(cli("edit", model, "--in-place", "--chat-template", file), "no chat_template")
+
+
+def test_editing_a_folder_changes_the_settings_that_load(sample, tmp_path):
+    change_json(sample / "generation_config.json", do_sample=True, temperature=0.5)
+    changes = ["max_position_embeddings=64", "temperature=2", "attention_dropout:json=0.25"]
+    options = [f"--set={change}" for change in changes]
+    result = cli("edit", sample, edited := tmp_path / "edited", *options, "--remove", "rope_theta")
+    assert (result.status, result.err) == (0, "")
+    loaded = oracles.load_in_transformers(edited)
+    assert (loaded.config.max_position_embeddings, loaded.config.attention_dropout) == (64, 0.25)
+    assert loaded.config.rope_parameters["rope_theta"] == 10000
+    assert loaded.generation_config.temperature == 2
+
+    result = cli("diff", sample, edited, "--json")
+    assert result.status == 1
+    assert {key["name"] for key in result.json["metadata"]} == {
+        "max_position_embeddings",
+        "attention_dropout",
+        "rope_theta",
+        "generation_config.json:temperature",
+    }
+    assert_refused(cli("edit", edited, "--in-place", "--set", "hidden_size=wide"), "a number")
+    assert "nothing that loads" in cli("edit", edited, "--in-place", "--set", "note=x").err
+    assert "hidden_size" in cli("edit", edited, "--in-place", "--set", "hidden_size=0").err
+
+
+def test_editing_reaches_settings_that_newer_configs_nest(llama):
+    ggtools.edit(llama, set={"rope_theta": 123.0}, in_place=True)
+    assert oracles.load_in_transformers(llama).config.rope_parameters["rope_theta"] == 123
+    ggtools.edit(llama, set={"rope_parameters.rope_theta": "45.0"}, in_place=True)
+    assert oracles.load_in_transformers(llama).config.rope_parameters["rope_theta"] == 45
+    assert_refused(cli("edit", llama, "--in-place", "--set", "rope_scaling={}"), "rope_parameters")
 
 
 def test_sizes_are_decimal_unless_written_as_binary():
@@ -298,8 +353,10 @@ def test_safetensors_parts_work_in_transformers_and_merge_back(tmp_path):
 
 def test_export_of_a_quantized_file_and_its_refusals(model, tmp_path):
     assert cli("export", model, back := tmp_path / "back", "--dtype", "F32").status == 0
-    ids, logits = oracles.llama_logits(model, TEXT)
-    assert np.corrcoef(logits.ravel(), oracles.transformers_logits(back, ids).ravel())[0, 1] > 0.999
+    # Under quantized weights llama.cpp rounds activations too, so it runs its own decoding.
+    oracles.run("llama-quantize", "--allow-requantize", model, wide := tmp_path / "f32.gguf", "f32")
+    ids, logits = oracles.llama_logits(wide, TEXT)
+    np.testing.assert_allclose(oracles.transformers_logits(back, ids), logits, atol=1e-3)
     assert (back / "chat_template.jinja").read_text() == gguf_values(model)[
         "tokenizer.chat_template"
     ]

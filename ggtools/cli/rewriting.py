@@ -41,7 +41,7 @@ def writer(function: Callable[..., None]) -> click.Command:
     "--chat-template",
     type=options.PATH,
     metavar="FILE",
-    help="Take the chat template from this file.",
+    help="Take the chat template from this Jinja file or tokenizer_config.json.",
 )
 @click.option("--in-place", is_flag=True, help="Replace SOURCE, atomically.")
 def edit(changes: tuple[str, ...], **arguments: Any) -> None:
@@ -64,7 +64,7 @@ def split(**arguments: Any) -> None:
 @click.argument("first", type=options.PATH)
 @click.argument("output", type=options.PATH)
 def merge(**arguments: Any) -> None:
-    """Join the parts of a GGUF or safetensors model."""
+    """Join the parts of a GGUF or safetensors model. For an adapter, see `convert --lora`."""
     run_writer(ggtools.merge, **arguments)
 
 

@@ -1,5 +1,7 @@
 """`ggtools diff`."""
 
+import hashlib
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,12 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggtools.errors import GGToolsError
-from ggtools.files import StrPath
+from ggtools.files import File, StrPath
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import encode_value
-from ggtools.formats.locate import open_checkpoint
-from ggtools.ops.dump import Key, summarise_key
+from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.ops.arguments import public
+from ggtools.ops.dump import Key, summarise_key, summarise_setting
+from ggtools.ops.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.parallel import Progress, for_each, thread_count
+from ggtools.pipeline.targets import is_read_with_weights
 from ggtools.tensors import Tensor
 
 
@@ -60,6 +66,39 @@ def _key_changes(first: Checkpoint, second: Checkpoint) -> tuple[KeyChange, ...]
     return tuple(changes)
 
 
+def _digest(file: File) -> Key:
+    """The same for files that differ only in their layout."""
+    if file.name.lower().endswith(".json"):
+        data = json.dumps(file.json(), sort_keys=True).encode()
+    else:
+        data = file.content() if file.name.lower().endswith(".model") else file.text().encode()
+    return Key("FILE", hashlib.sha256(data).hexdigest()[:16])
+
+
+def _settings(folder: Folder) -> dict[str, Key]:
+    """The keys of the settings files, and a digest of each other file that is part of the model."""
+    settings: dict[str, Key] = {}
+    for name in filter(is_read_with_weights, folder.names):
+        if name.lower() in SETTINGS_FILES:
+            prefix = "" if name.lower() == CONFIG else f"{name.lower()}:"
+            settings |= {prefix + key: Key("JSON", v) for key, v in folder.json(name).items()}
+        else:
+            settings[name.lower()] = _digest(folder.open(name))
+    return settings
+
+
+def _setting_changes(first: Folder, second: Folder) -> tuple[KeyChange, ...]:
+    def shown(key: Key | None) -> Key | None:
+        return summarise_setting(key.value) if key and key.type == "JSON" else key
+
+    a, b = map(_settings, (first, second))
+    return tuple(
+        KeyChange(name, shown(a.get(name)), shown(b.get(name)))
+        for name in a | b
+        if a.get(name) != b.get(name)
+    )
+
+
 def _same_bytes(a: Tensor, b: Tensor) -> bool:
     alike = (a.shape, a.dtype) == (b.shape, b.dtype)
     return alike and all(np.array_equal(a.read(*rows), b.read(*rows)) for rows in a.chunks())
@@ -101,16 +140,22 @@ def _errors(
     return errors
 
 
+@public
 def diff(
     first: StrPath, second: StrPath, *, threads: int | None = None, progress: Progress | None = None
 ) -> Diff:
     """Compare two GGUF models or two safetensors models, however each is split."""
-    a, b, threads = open_checkpoint(first), open_checkpoint(second), thread_count(threads)
+    threads = thread_count(threads)
+    places = [locate(source, stream=True) for source in (first, second)]
+    a, b = map(read_checkpoint, places)
     if a.format != b.format:
         raise GGToolsError(
             f"{a.name} is {a.format} but {b.name} is {b.format}; use `ggtools verify` to "
             "compare those"
         )
+    keys = _key_changes(a, b)
+    if isinstance(places[0], Folder) and isinstance(places[1], Folder):
+        keys = _setting_changes(places[0], places[1]) + keys
     pairs = {
         name: (tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors
     }
@@ -130,6 +175,4 @@ def diff(
     ]
     changes.sort(key=lambda change: -np.nan_to_num(change.relative_error, nan=math.inf))
     added, removed = ([n for n in x.tensors if n not in y.tensors] for x, y in ((b, a), (a, b)))
-    return Diff(
-        _key_changes(a, b), tuple(added), tuple(removed), tuple(changes), len(pairs) - len(unequal)
-    )
+    return Diff(keys, tuple(added), tuple(removed), tuple(changes), len(pairs) - len(unequal))

@@ -9,18 +9,35 @@ import numpy as np
 
 from ggtools.chat import ChatTemplate
 from ggtools.checks.loading import load_problems
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, plain
-from ggtools.formats.folder import INDEX, SINGLE, Folder, LocalFolder
-from ggtools.formats.keys import typed_value
+from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER, Folder, LocalFolder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
-from ggtools.formats.tokens import PREFIX, TEMPLATE
-from ggtools.ops.written import Written, copies, side_files, write_all
+from ggtools.formats.tokens import PREFIX, TEMPLATE, template_key
+from ggtools.ops.arguments import public
+from ggtools.ops.settings_files import SettingsFiles, read_templates
+from ggtools.ops.values import gguf_setting
+from ggtools.ops.written import Written, copies, file_path, folder_path, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output, lay_out, shard_index
+from ggtools.pipeline.staging import recover
+from ggtools.pipeline.targets import in_place_target
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    settings: Mapping[str, object]
+    removed: Sequence[str]
+    templates: Mapping[str, str]
+
+
+def _check_present(model: Checkpoint, removed: Sequence[str]) -> None:
+    for key in removed:
+        if key not in model.metadata:
+            raise GGToolsError(f"{model.name} has no key {key} to remove")
 
 
 def _check_change(key: str, metadata: Metadata) -> None:
@@ -41,12 +58,22 @@ def _edited(metadata: Metadata, changes: Metadata, removed: Sequence[str]) -> Me
     return {key: value for key, value in metadata.items() if key not in removed} | changes
 
 
+def _template_keys(model: Checkpoint, templates: Mapping[str, str]) -> dict[str, object]:
+    keys: dict[str, object] = {template_key(name): text for name, text in templates.items()}
+    if names := [key.removeprefix(f"{TEMPLATE}.") for key in keys if key != TEMPLATE]:
+        keys[f"{TEMPLATE}s"] = list(dict.fromkeys([*model.get(f"{TEMPLATE}s", ()), *names]))
+    return keys
+
+
 def _edit_gguf(
-    model: Checkpoint, settings: Mapping[str, object], removed: Sequence[str], output: Path | None
+    model: Checkpoint, request: _Request, output: Path | None
 ) -> tuple[list[Output], list[str]]:
     """The outputs, and warnings of any harm. In place, only the first part is rewritten."""
+    removed = request.removed
+    _check_present(model, removed)
     architecture = str(model.get("general.architecture"))
-    changes = dict(typed_value(*item, model.metadata, architecture) for item in settings.items())
+    settings = [*request.settings.items(), *_template_keys(model, request.templates).items()]
+    changes = dict(gguf_setting(*item, model.metadata, architecture) for item in settings)
     edited = dataclasses.replace(
         model, metadata=_edited(model.metadata, changes, removed), files=()
     )
@@ -68,7 +95,7 @@ def _edit_gguf(
     return outputs, [problem for problem in problems if problem not in earlier]
 
 
-def _edit_safetensors(
+def _edit_shards(
     model: Checkpoint, changes: Metadata, removed: Sequence[str], rename: Callable[[Path], Path]
 ) -> list[Output]:
     """Every shard has metadata of its own."""
@@ -80,7 +107,7 @@ def _edit_safetensors(
     ]
 
 
-def _edit_folder(
+def _copy_folder(
     place: Folder | LocalFile,
     model: Checkpoint,
     changes: Metadata,
@@ -88,20 +115,60 @@ def _edit_folder(
     folder: Path,
 ) -> list[Output]:
     """The shards in a new folder, with their index and whatever else makes them a model."""
-    outputs = _edit_safetensors(model, changes, removed, lambda path: folder / path.name)
-    if isinstance(place, Folder):
-        outputs += side_files(place, folder)
+    outputs = _edit_shards(model, changes, removed, lambda path: folder / path.name)
     if outputs[0].path.name != SINGLE:
         outputs.insert(0, shard_index(folder / INDEX, outputs))
-    return outputs
+    return outputs + (side_files(place, folder) if isinstance(place, Folder) else [])
 
 
+def _header_text(key: str, value: object) -> str:
+    if not isinstance(value, str | int | float | np.number):
+        raise GGToolsError(f"safetensors metadata is text, so {key} cannot be {repr(value)[:60]}")
+    return str(value)
+
+
+def _template_file(name: str) -> str:
+    return "chat_template.jinja" if name == "default" else f"{TEMPLATES_FOLDER}/{name}.jinja"
+
+
+def _edit_safetensors(
+    place: Folder | LocalFile, model: Checkpoint, request: _Request, output: Path | None
+) -> tuple[list[Output], list[str]]:
+    """A key goes to the folder's settings if it is one of them, and else to the weights' header."""
+    if request.templates and not isinstance(place, Folder):
+        raise GGToolsError("a safetensors file holds no chat template; name the model's folder")
+    settings = SettingsFiles(place if isinstance(place, Folder) else None)
+    _check_present(model, [key for key in request.removed if not settings.remove(key)])
+    removed = [key for key in request.removed if key in model.metadata]
+    changes: Metadata = {}
+    for key, value in request.settings.items():
+        if not settings.set(key, value) or key in model.metadata:
+            changes[key] = _header_text(key, value)
+    notes = settings.harm()
+    if isinstance(place, Folder) and (new := [key for key in changes if key not in model.metadata]):
+        notes.append(
+            f"{listing(new)} went to the weights' header, and so changes nothing that loads; "
+            "write KEY:json=VALUE to add a key to config.json"
+        )
+
+    outputs = []
+    if output and place not in model.files:
+        outputs = _copy_folder(place, model, changes, removed, output)
+    elif changes or removed:
+        outputs = _edit_shards(model, changes, removed, lambda path: output or path)
+    texts = settings.changed()
+    texts |= {_template_file(name): text for name, text in request.templates.items()}
+    written = [Output.of_text((output or Path(place.name)) / n, t) for n, t in texts.items()]
+    return list({each.path: each for each in outputs + written}.values()), notes
+
+
+@public
 def edit(
     source: StrPath,
     output: StrPath | None = None,
     *,
     set: Mapping[str, object] | None = None,
-    remove: Sequence[str] = (),
+    remove: Sequence[str] | None = None,
     chat_template: StrPath | None = None,
     in_place: bool = False,
     force: bool = False,
@@ -109,39 +176,36 @@ def edit(
     progress: Progress | None = None,
 ) -> Written:
     """Change metadata. Every other key and every tensor byte stays as it is."""
+    remove = remove or ()
     if in_place == (output is not None):
         raise GGToolsError("name an output, or pass --in-place, but not both")
     if not (set or remove or chat_template):
         raise GGToolsError("nothing to change: pass --set, --remove or --chat-template")
-    place = locate(source)
-    model, target = read_checkpoint(place), None if output is None else Path(output)
+    if in_place:
+        recover(Path(source))
+    place = locate(source, stream=in_place)  # A hub model is refused before any download.
     if in_place and not isinstance(place, LocalFile | LocalFolder):
         raise GGToolsError(f"{place} is on the hub, and cannot be edited in place")
-    for key in remove:
-        if key not in model.metadata:
-            raise GGToolsError(f"{model.name} has no key {key} to remove")
-    template = None if chat_template is None else LocalFile.at(chat_template).text()
-    if template is not None:
-        ChatTemplate(template).check()
+    model = read_checkpoint(place)
+    templates = read_templates(LocalFile.at(chat_template)) if chat_template else {}
+    request = _Request(set or {}, list(dict.fromkeys(remove)), templates)
+    if both := [key for key in remove if key in request.settings]:
+        raise GGToolsError(f"{listing(both)} cannot be both set and removed")
 
-    outputs: list[Output] = []
-    notes: list[str] = []
-    changes: Metadata = {key: str(value) for key, value in (set or {}).items()}
-    folder = target if model.format == "safetensors" and place not in model.files else None
+    target = None
+    folder = place.path if isinstance(place, LocalFolder) else None
+    if output and model.format == "safetensors" and place not in model.files:
+        target = folder = folder_path(output)
+    elif output:
+        target = file_path(output, model.format)
     if model.format == "gguf":
-        settings = {**(set or {}), **({} if template is None else {TEMPLATE: template})}
-        outputs, notes = _edit_gguf(model, settings, remove, target)
-    elif folder:
-        outputs = _edit_folder(place, model, changes, remove, folder)
-    elif changes or remove:
-        outputs = _edit_safetensors(model, changes, remove, lambda path: target or path)
-    if model.format == "safetensors" and template is not None:
-        if not isinstance(place, Folder):
-            raise GGToolsError("a safetensors file holds no chat template; name the model's folder")
-        written = Output.of_text((target or Path(source)) / "chat_template.jinja", template)
-        outputs = [each for each in outputs if each.path != written.path] + [written]
+        outputs, notes = _edit_gguf(model, request, target)
+    else:
+        outputs, notes = _edit_safetensors(place, model, request, target)
 
-    inputs = [] if in_place else input_paths(place, model)
-    inputs += [Path(chat_template)] if chat_template else []
     workers = Workers(threads, progress=progress)
-    return write_all(outputs, inputs, force or in_place, workers, notes, folder, in_place)
+    if in_place:
+        outputs = [dataclasses.replace(each, path=in_place_target(each.path)) for each in outputs]
+        return write_all(outputs, (), True, workers, notes, folder, in_place=True)
+    inputs = input_paths(place, model) + ([Path(chat_template)] if chat_template else [])
+    return write_all(outputs, inputs, force, workers, notes, folder)

@@ -2,25 +2,16 @@
 
 import re
 from importlib import resources
-from typing import Protocol
 
 import numpy as np
 
-from ggtools.chat import ChatTemplate, turns
+from ggtools.chat import turns
 from ggtools.errors import GGToolsError
+from ggtools.model.text import Encoder, as_prompts
 
 _TURN = re.compile(r"^@(?:user|assistant) ", re.MULTILINE)
 _CHARACTERS_PER_TOKEN = 6
 _FEWEST_TOKENS = 32
-
-
-class Encoder(Protocol):
-    before: list[int]
-
-    @property
-    def chat(self) -> ChatTemplate | None: ...
-
-    def encode(self, text: str) -> list[int]: ...
 
 
 def _conversation(passage: str, tokenizer: Encoder) -> str:
@@ -61,5 +52,5 @@ def spread(ids: np.ndarray, before: list[int], count: int, length: int, excerpt:
     needed = max(min(count // length, len(ids) // body), 1) * body
     excerpt = min(excerpt, body)
     starts = np.linspace(0, len(ids) - excerpt, -(-needed // excerpt)).astype(int)
-    rows = ids[np.add.outer(starts, np.arange(excerpt)).ravel()[:needed]].reshape(-1, body)
-    return np.concatenate([np.tile(np.array(before, np.intp), (len(rows), 1)), rows], axis=1)
+    excerpts = ids[np.add.outer(starts, np.arange(excerpt)).ravel()[:needed]]
+    return as_prompts(excerpts, before, body)

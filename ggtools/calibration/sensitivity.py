@@ -20,14 +20,13 @@ from ggtools.model.network import Model
 from ggtools.model.parts import chain, softmax
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
+from ggtools.quant.activations import LARGE_BLOCK, SMALL_BLOCK, round_activations
 from ggtools.quant.codec import Floats, Guidance, decode, encode
-from ggtools.quant.layouts import LAYOUTS
 from ggtools.tensors import Tensor
 
 _LOGITS_AT_ONCE = 1 << 25
 _SAMPLED_RUNS, _RUN_ROWS = 8, 16
 _BATCH_TOKENS = 1024
-_BLOCKS = {dtype.block for dtype in LAYOUTS}
 _BACKWARD_WORK = 3
 """Of a layer, in forward passes."""
 
@@ -43,13 +42,6 @@ class Sensitivity:
     """For queries and keys, the covariance of the gradient within each head."""
     input_rounding: dict[int, float] = field(default_factory=dict)
     """What it costs to round the inputs to 8 bits, by the size of the blocks that share a scale."""
-
-
-def _rounding_errors(x: Floats, block: int) -> Floats:
-    """On a CPU, llama.cpp rounds a quantized weight's inputs so, in blocks as long as its own."""
-    blocks = x.reshape(-1, block)
-    steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, 1e-30)
-    return np.asarray(np.rint(blocks / steps) * steps - blocks).reshape(x.shape)
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
@@ -102,8 +94,8 @@ def measure_sensitivity(
     def on_gradient(weight: Weight, x: Floats, g: Floats, to_inputs: Floats) -> None:
         add(weight.name, np.vecdot(g, g) @ np.square(x))
         costs = found[weight.name].input_rounding
-        for block in (each for each in _BLOCKS if x.shape[1] % each == 0):
-            effects = np.vecdot(to_inputs, _rounding_errors(x, block))
+        for block in (each for each in (SMALL_BLOCK, LARGE_BLOCK) if x.shape[1] % each == 0):
+            effects = np.vecdot(to_inputs, round_activations(x, block) - x)
             costs[block] = costs.get(block, 0) + float(effects @ effects) / (2 * ids.size)
 
     def on_heads(weight: Weight, g: Floats) -> None:

@@ -22,6 +22,8 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Pair:
+    """Weights that play the same role. The file's rows are put in the source's order."""
+
     source: Weight
     file: Weight
     layer: int | None
@@ -60,7 +62,6 @@ class Comparison:
         self.pairs: list[Pair] = []
         self._findings: dict[str, Finding] = {}
         self.exact_context = min(source.context_length, file.context_length)
-        self.approximate = False
         self._windows: set[int] = set()
         if len(source.layers) != len(file.layers):
             self._report(
@@ -75,6 +76,8 @@ class Comparison:
             if field.compare and field.name not in ("layers", "context_length"):
                 self._walk(field.name, getattr(source, field.name), getattr(file, field.name), None)
         self._compare_context()
+        for departure in sorted(file.departures - source.departures):
+            self._report(Finding(departure))
 
     @property
     def findings(self) -> list[Finding]:
@@ -114,7 +117,6 @@ class Comparison:
     def _settle_yarn(self, source: Attention) -> Attention:
         if not (source.rope and source.rope.rounded_scaling):
             return source
-        self.approximate = True
         self._report(runtime_limit("llama.cpp rounds YaRN's range, so logits differ slightly"))
         return dataclasses.replace(
             source, rope=dataclasses.replace(source.rope, rope_scaling=source.rope.rounded_scaling)
@@ -144,7 +146,7 @@ class Comparison:
         if isinstance(source, Attention):
             source = self._settle_yarn(self._settle_window(source, file))
         if isinstance(source, Part):
-            source = source.in_convention_of(file)
+            file = file.in_convention_of(source)
         for field in dataclasses.fields(source):
             if field.compare:
                 self._walk(

@@ -1,172 +1,201 @@
-"""Compares every row of paired tensors, telling rounding from a fault."""
+"""The verdict on a file's weights: which were made from the source's, and how that is known."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggtools.checks.findings import Finding
 from ggtools.checks.structure import Pair
-from ggtools.dtypes import BF16, F16, DType
-from ggtools.errors import GGToolsError
-from ggtools.parallel import Progress, for_each
-from ggtools.quant.codec import Floats
+from ggtools.checks.tally import Sums, Tally, bounds_of, has_levels, is_query_or_key
+from ggtools.checks.update import Update, measure_update, pooled
+from ggtools.errors import GGToolsError, listing
+from ggtools.quant.rounding import LEVELS
 from ggtools.tensors import Tensor
 
-
-@dataclass(frozen=True)
-class Tolerance:
-    """RMS errors as shares of the RMS weight, and the error in overall scale."""
-
-    tensor: float
-    segment: float
-    gain: float
-    floor: float
-    """An absolute RMS error that is always allowed: float16 scales underflow on tiny weights."""
-    spill: float = 0.0
-    """Allowed in any segment, as a share of nearby rows: feedback moves error into small rows."""
-
-
-def _is_query_or_key(name: str) -> bool:
-    return ".attn_q." in name or ".attn_k." in name
-
-
-def tolerance(dtype: DType, name: str = "") -> Tolerance:
-    """Honest quantizers give about 2.4 / 2**bits. A wrong row gives 1.4, and a blank one 1."""
-    if dtype.quantized:
-        usual = 2.4 / 2**dtype.bits
-        # Least squares shrinks weights a little, and weights already on a grid round alike.
-        gain = usual * (0.15 + usual) + min(usual / 2, 0.004)
-        # With an importance matrix, a block whose columns matter little may be far worse.
-        # Only Q8_0 never uses one.
-        segment = 0.1 if usual < 0.01 else 0.7 if usual < 0.2 else 0.92
-        spill = 3 * usual if name.startswith("blk.") else 0.0
-        if not _is_query_or_key(name):  # Only there do rows make up for one another.
-            spill = min(spill, 0.6)
-        return Tolerance(min(2 * usual, 0.85), segment, gain, 6e-5, spill)
-    rounding = {BF16: 2.0**-8, F16: 2.0**-11}.get(dtype, 1e-5)
-    return Tolerance(rounding, rounding, rounding, 2.0**-24 if dtype == F16 else 1e-30)
+_MOST_LISTED = 3
+_REFITTED_ROWS = 0.02
+"""An encoder that refits its scales misses in more than this share of rows. A fault is rarer."""
+_FEEDBACK_MISSES, _FEEDBACK_RATIO = 0.01, 0.85
 
 
 @dataclass(frozen=True)
-class Sums:
-    """Of a reference a and an error e = b - a."""
+class Proof:
+    """What is known of a file's weights, if no fault was found in them."""
 
-    aa: float = 0.0
-    ae: float = 0.0
-    ee: float = 0.0
-    bad_rows: int = 0
-    first_bad_row: float = math.inf
-
-    def __add__(self, other: "Sums") -> "Sums":
-        totals = self.aa + other.aa, self.ae + other.ae, self.ee + other.ee
-        return Sums(
-            *totals, self.bad_rows + other.bad_rows, min(self.first_bad_row, other.first_bad_row)
-        )
+    tensors: int
+    bounded: int
+    """Tensors for which only error bounds hold: weights a little off would pass too."""
+    reason: str | None
+    """Why they are only bounded."""
+    update: float | None
+    """The share of an adapter's update that those tensors hold."""
 
     @property
-    def relative_error(self) -> float:
-        return math.sqrt(self.ee / self.aa) if self.aa else math.inf if self.ee else 0.0
+    def kind(self) -> str:
+        return "bounds" if self.bounded else "rounding"
 
 
-def _measure(a: Floats, b: Floats, allowed: Tolerance, first_row: int) -> Sums:
-    # In segments, so that one wrong block stands out even in a long row.
-    length = next((n for n in (256, 192, 128, 320) if a.shape[1] % n == 0), a.shape[1])
-    with np.errstate(all="ignore"):
-        error = (b - a).reshape(len(a), -1, length)
-        a = a.reshape(error.shape)
-        aa, ae, ee = np.vecdot(a, a), np.vecdot(a, error), np.vecdot(error, error)
-        limit = allowed.segment**2 * np.maximum(aa, aa.mean(axis=1, keepdims=True))
-        # Error that spills into a row never leaves it blank.
-        spill = np.where(b.any(axis=1, keepdims=True), allowed.spill**2 * aa.mean(), 0)
-        limit = np.maximum(limit, spill) + length * allowed.floor**2
-        bad = np.flatnonzero(~(ee <= limit).all(axis=1))
-        totals = [float(each.sum(dtype=np.float64)) for each in (aa, ae, ee)]
-    first_bad = first_row + bad[0] if len(bad) else math.inf
-    return Sums(totals[0], totals[1], totals[2], len(bad), first_bad)
+def _gain(pair: Pair, sums: Sums) -> float | None:
+    """The factor by which the file's values are too large or too small, if they are.
+
+    A quantizer may keep the weights' size, or shrink them as far as least squares does.
+    """
+    allowed = bounds_of(pair)
+    xv = sums.xx + sums.xe
+    vv = sums.xx + 2 * sums.xe + sums.ee
+    if not sums.xx or xv <= 0 or sums.ee <= sums.count * allowed.floor**2:
+        return None
+    residual = math.sqrt(max(1 - xv * xv / (sums.xx * vv), 0))
+    if residual > allowed.tensor:
+        return None  # It is more than a scale that differs.
+    slack = 1 + allowed.gain + 4 * residual / math.sqrt(sums.count)
+    return xv / sums.xx if xv > slack * sums.xx or xv > slack * vv else None
 
 
-def measure(
-    pairs: Sequence[tuple[Tensor, Tensor]],
-    threads: int,
-    progress: Progress | None,
-    tolerances: Sequence[Tolerance] = (),
-) -> list[Sums]:
-    """Compare tensors of equal shape, a few rows at a time."""
-    pieces: list[dict[int, Sums]] = [{} for _ in pairs]
-
-    def jobs() -> Iterator[tuple[int, int, int]]:
-        done, total = 0, sum(first.count for first, _ in pairs)
-        for index, pair in enumerate(pairs):
-            for start, stop in max(pair, key=lambda tensor: tensor.grain).chunks():
-                yield index, start, stop
-                done += (stop - start) * pair[0].columns
-                if progress:
-                    progress("comparing weights", done, total)
-
-    def compare(job: tuple[int, int, int]) -> None:
-        index, *rows = job
-        first, second = pairs[index]
-        allowed = tolerances[index] if tolerances else tolerance(second.origin)
-        pieces[index][rows[0]] = _measure(
-            first.values(*rows), second.values(*rows), allowed, rows[0]
-        )
-
-    for_each(compare, jobs(), threads)
-    return [sum((found[start] for start in sorted(found)), Sums()) for found in pieces]
+def _hint(pair: Pair, error: float) -> str:
+    if is_query_or_key(pair) and error > 0.5:
+        return "; check the order of its rows for this architecture's RoPE"
+    if pair.file.tensor.rows == 1:
+        difference = pair.file.tensor.values() - pair.source.tensor.values()
+        if np.allclose(abs(difference), 1, atol=0.01):
+            return "; every value is off by 1"
+    return ""
 
 
-def _fault(pair: Pair, sums: Sums) -> str | None:
+def _gross_fault(pair: Pair, experts: list[Sums]) -> str | None:
+    """More error than the type explains, however the file was rounded."""
     tensor, source = pair.file.tensor, pair.source.name
-    allowed, error = tolerance(tensor.origin), sums.relative_error
-    if not math.isfinite(sums.aa):
+    sums, allowed = sum(experts, Sums()), bounds_of(pair)
+    if not math.isfinite(sums.xx):
         raise GGToolsError(f"the source's {source} holds NaN, Inf or absurdly large values")
     if not math.isfinite(sums.ee):
         return "holds NaN, Inf or absurdly large values"
-    if sums.ee <= tensor.count * allowed.floor**2 and not sums.bad_rows:
+    nearest = has_levels(pair) and not sums.misses and not sums.rows_beyond
+    only_signs = tensor.dtype.name == "Q1_0"  # Its levels are the nearest under any scale.
+    for index, each in enumerate(experts if only_signs or not nearest else ()):
+        if gain := _gain(pair, each):
+            where = f", in expert {index}" if len(experts) > 1 else ""
+            return f"is {gain:.4g} times the source's {source}{where}"
+    limit = 2 * allowed.tensor if nearest else allowed.tensor
+    within = sums.relative_error <= limit or sums.ee <= sums.count * allowed.floor**2
+    if within and not sums.rows_beyond:
         return None
-    gain = sums.ae / sums.aa if sums.aa else 0.0
-    only_scaled = sums.ee - gain * sums.ae <= allowed.tensor**2 * sums.aa * (1 + gain) ** 2
-    by_chance = 4 * min(error, allowed.tensor) / math.sqrt(tensor.count)
-    if only_scaled and abs(gain) > allowed.gain + by_chance:
-        return f"is {1 + gain:.4g} times the source's {source}"
-    if not sums.bad_rows and error <= allowed.tensor:
-        return None
-    rows = (
-        f"in {sums.bad_rows:,} of {tensor.rows:,} rows (first: {sums.first_bad_row:.0f})"
-        if sums.bad_rows
-        else "throughout"
-    )
-    text = (
+    rows = "throughout"
+    if sums.rows_beyond:
+        rows = f"in {sums.rows_beyond:,} of {tensor.rows:,} rows (first: {sums.first_beyond:.0f})"
+    return (
         f"differs from the source's {source} {rows}, by more than {tensor.origin} explains "
-        f"(error {error:.2%})"
+        f"(error {sums.relative_error:.2%}){_hint(pair, sums.relative_error)}"
     )
-    if _is_query_or_key(pair.file.name):
-        text += "; check the order of its rows for this architecture's RoPE" * (error > 0.5)
-    elif tensor.rows == 1 and np.allclose(
-        abs(tensor.values() - pair.source.tensor.values()), 1, atol=0.01
-    ):
-        text += "; every value is off by 1"
-    return text
 
 
-def check_weights(
-    pairs: Sequence[Pair], threads: int, progress: Progress | None
-) -> tuple[list[Finding], dict[int | None, float]]:
-    """The faults, and for each layer the largest error that is honest rounding."""
-    unique = list({(pair.source.tensor, pair.file.tensor): pair for pair in pairs}.values())
-    results = measure(
-        [(pair.source.tensor, pair.file.tensor) for pair in unique],
-        threads,
-        progress,
-        [tolerance(pair.file.tensor.origin, pair.file.name) for pair in unique],
-    )
+def _refitted(totals: Mapping[Pair, Sums]) -> set[Pair]:
+    """Tensors whose encoder moved its scales after rounding. Their values are still in order."""
+    in_order = [
+        pair
+        for pair, sums in totals.items()
+        if has_levels(pair) and LEVELS[pair.file.tensor.dtype.name].refitted_group
+        if not sums.inversions
+    ]
+    rows: Counter[str] = Counter()
+    missed: Counter[str] = Counter()
+    for pair in in_order:
+        rows[pair.file.tensor.dtype.name] += pair.file.tensor.rows
+        missed[pair.file.tensor.dtype.name] += totals[pair].rows_missed
+    types = {name for name in rows if missed[name] > max(_REFITTED_ROWS * rows[name], 2)}
+    return {pair for pair in in_order if pair.file.tensor.dtype.name in types}
+
+
+def _shows_feedback(tally: Tally, missing: Mapping[Pair, Sums]) -> bool:
+    """Feedback misses many levels, so that errors cancel in the outputs. Other misses do not."""
+    ratios = np.concatenate([*tally.output_ratios, []])
+    if len(ratios) < 2 or not missing:
+        return False
+    rate = np.median([sums.misses / sums.count for sums in missing.values()])
+    ratio = ratios.mean() + 5 * ratios.std() / math.sqrt(len(ratios))
+    return bool(rate > _FEEDBACK_MISSES and ratio < _FEEDBACK_RATIO)
+
+
+def _first_layer(pairs: list[Pair]) -> int | None:
+    return min((pair.layer for pair in pairs if pair.layer is not None), default=None)
+
+
+def _names(pairs: list[Pair]) -> str:
+    return listing(dict.fromkeys(pair.file.name for pair in pairs), _MOST_LISTED)
+
+
+def _miss_findings(missing: Mapping[Pair, Sums]) -> list[Finding]:
+    if len(missing) > _MOST_LISTED:
+        sums, pairs = sum(missing.values(), Sums()), list(missing)
+        message = (
+            f"the file was made from other weights, such as the base model's or another "
+            f"checkpoint's, or was quantized twice: {100 * sums.misses / sums.count:.2g}% of the "
+            f"values in {_names(pairs)} are not the level nearest to the source's"
+        )
+        return [Finding(message, _first_layer(pairs))]
+    return [
+        Finding(
+            f"{pair.file.name} is not a rounding of the source's {pair.source.name}: "
+            f"{sums.misses:,} values in {sums.rows_missed:,} of {pair.file.tensor.rows:,} rows "
+            f"(first: {sums.first_missed:.0f}) are not the nearest level",
+            pair.layer,
+        )
+        for pair, sums in missing.items()
+    ]
+
+
+def _update_findings(updates: Mapping[Pair, Update]) -> list[Finding]:
+    wrong = {pair: update for pair, update in updates.items() if update.is_wrong}
+    if updates and pooled(list(updates.values())).is_wrong:
+        wrong = dict(updates)
+    if not wrong:
+        return []
+    share, pairs = pooled(list(wrong.values())).share, list(wrong)
+    message = f"the file holds {share:z.0%} of the adapter's update to {_names(pairs)}"
+    hint = "; it seems to be made from the base model" if abs(share) < 0.25 else ""
+    return [Finding(message + hint, _first_layer(pairs))]
+
+
+def judge_weights(
+    tally: Tally, declares_feedback: bool, bases: Mapping[Pair, Tensor], threads: int
+) -> tuple[list[Finding], Proof]:
+    """`bases` has the weights as they were before an adapter, if the source has one."""
     findings: list[Finding] = []
-    noise: dict[int | None, float] = {}
-    for pair, sums in zip(unique, results, strict=True):
-        if fault := _fault(pair, sums):
+    totals: dict[Pair, Sums] = {}
+    for pair in tally.pairs:
+        experts = tally.by_expert(pair)
+        if fault := _gross_fault(pair, experts):
             findings.append(Finding(f"{pair.file.name} {fault}", pair.layer))
-        honest = min(tolerance(pair.file.tensor.origin).tensor, sums.relative_error)
-        noise[pair.layer] = max(noise.get(pair.layer, 0.0), honest)
-    return findings, noise
+        else:
+            totals[pair] = sum(experts, Sums())
+
+    codebooks = [pair for pair in totals if not has_levels(pair)]
+    refitted = _refitted(totals)
+    missing = {pair: sums for pair, sums in totals.items() if sums.misses and pair not in refitted}
+    updates = {
+        pair: update
+        for pair in (*codebooks, *missing)
+        if pair in bases and (update := measure_update(pair, bases[pair], threads))
+    }
+    missing = {
+        pair: sums for pair, sums in missing.items() if pair not in updates or updates[pair].misses
+    }
+    quantized = {pair: sums for pair, sums in missing.items() if pair.file.tensor.dtype.quantized}
+    fed_back = quantized if declares_feedback or _shows_feedback(tally, quantized) else {}
+    findings += _update_findings(updates)
+    findings += _miss_findings({p: sums for p, sums in missing.items() if p not in fed_back})
+
+    bounded = [*codebooks, *fed_back]
+    reasons = {"rounded with error feedback": fed_back, "stored in codebooks": codebooks}
+    proof = Proof(
+        tensors=len({pair.file.name for pair in tally.pairs}),
+        bounded=len({pair.file.name for pair in bounded}),
+        reason=" or ".join(reason for reason, pairs in reasons.items() if pairs) or None,
+        update=None,
+    )
+    if held := [updates[pair] for pair in bounded if pair in updates]:
+        proof = replace(proof, update=pooled(held).share)
+    return findings, proof

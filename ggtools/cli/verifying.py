@@ -12,9 +12,19 @@ from ggtools.cli.terminal import progress_bars, say, say_json, table
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
+    from ggtools.checks.weights import Proof
     from ggtools.ops.verify import Report
 
 _MOST_SHOWN = 10
+
+
+def _describe(proof: "Proof") -> str:
+    if not proof.bounded:
+        return f"all {proof.tensors:,} tensors are the source's own weights, exact or rounded"
+    bounded = f"{proof.bounded:,} of {proof.tensors:,} tensors are {proof.reason}"
+    if proof.update is not None:
+        return f"error bounds, as {bounded}; they hold {proof.update:.0%} of the adapter's update"
+    return f"error bounds only, as {bounded}: slightly different weights would pass too"
 
 
 def _show_findings(report: "Report") -> None:
@@ -24,6 +34,8 @@ def _show_findings(report: "Report") -> None:
         say(f"  and {len(report.faults) - _MOST_SHOWN} more; --json lists them all")
     if report.first_bad_layer is not None:
         say(f"  the first layer that goes wrong is {report.first_bad_layer}")
+    if report.proof:
+        say(f"  proof: {_describe(report.proof)}")
     for limit in report.limits:
         say(f"  limit: {limit}")
 
@@ -34,21 +46,26 @@ def show_report(report: "Report") -> None:
         say(
             f"  over {figures.tokens} tokens: largest logit difference "
             f"{figures.max_logit_difference:.3g}, "
-            f"KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}, top-1 agreement "
-            f"{figures.top1:.1%}"
+            f"top-1 agreement {figures.top1:.1%}"
         )
+        kl = f"  KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}"
+        if figures.cpu_kl != figures.kl:
+            on_cpu = f"{figures.cpu_kl:.3g} +/- {figures.cpu_kl_error:.1g}"
+            kl += f"; on a CPU, with llama.cpp's 8-bit activations, {on_cpu}"
+        say(kl)
     _show_findings(report)
 
 
 def _show_ranking(reports: Sequence["Report"]) -> None:
     rows: list[Sequence[str]] = [
-        ("file", "size", "KL divergence", "99th pct", "top-1", "perplexity", "verdict")
+        ("file", "size", "KL divergence", "on a CPU", "99th pct", "top-1", "perplexity", "verdict")
     ]
     for report in reports:
-        figures = ["-"] * 4
+        figures = ["-"] * 5
         if a := report.agreement:
             figures = [
                 f"{a.kl:.5f} +/- {a.kl_error:.5f}",
+                f"{a.cpu_kl:.5f}",
                 f"{a.kl_99:.4f}",
                 f"{a.top1:.1%}",
                 f"{a.perplexity:.3f}",
@@ -61,13 +78,12 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
                 "faithful" if report.ok else "DIFFERS",
             )
         )
-    table(rows, right=range(1, 6))
+    table(rows, right=range(1, 7))
     if a := reports[0].agreement:
         say(f"over {a.tokens} tokens; the source's perplexity is {a.source_perplexity:.3f}")
     for report in reports:
-        if report.faults or report.limits:
-            say(f"{report.file}:")
-            _show_findings(report)
+        say(f"{report.file}:")
+        _show_findings(report)
 
 
 @click.command()

@@ -76,7 +76,10 @@ class Header:
     @property
     def layers(self) -> int:
         """Those that a forward pass runs: draft layers come last and are left out."""
-        return self.positive("block_count", most=512) - self.count("nextn_predict_layers", 0)
+        blocks = self.positive("block_count", most=512)
+        if (drafts := self.count("nextn_predict_layers", 0)) >= blocks:
+            raise self.error("nextn_predict_layers", f"is {drafts}, which leaves no other layer")
+        return blocks - drafts
 
     def without_drafts(self, names: Iterable[str]) -> list[str]:
         """Those of these tensors that do not belong to a draft layer."""
@@ -86,7 +89,11 @@ class Header:
     def per_layer(self, key: str, default: int = _REQUIRED) -> list[int]:
         """A count that is given once, or once for each layer."""
         value = self._get(key, default, "UINT32", "[UINT32]", "[INT32]", "[BOOL]")
+        blocks = self.count("block_count")
         values = value if isinstance(value, list) else [value] * self.layers
-        if len(values) < self.layers:
-            raise self.error(key, f"has {len(values)} items for {self.layers} layers")
+        if isinstance(value, list) and len(values) != blocks:
+            raise self.error(key, f"has {len(values)} items for {blocks} layers")
         return [int(each) for each in values[: self.layers]]
+
+    def is_array(self, key: str) -> bool:
+        return key in self and type_name(self.checkpoint.metadata[self.full_key(key)])[0] == "["

@@ -28,11 +28,16 @@ class Rope:
     """For YaRN with an unrounded range: the nearest that llama.cpp can come."""
 
     def turns(self, run: Run) -> tuple[Floats, Floats]:
-        """Cosines and sines, (positions, 1, pairs)."""
+        """Cosines and sines, (positions, 1, pairs); perhaps for each sequence."""
         is_long = self.long_rope_scaling and run.positions[-1] >= self.long_rope_threshold
         divisors = np.array(self.long_rope_scaling if is_long else self.rope_scaling)
-        frequencies = self.rope_base ** -(np.arange(len(divisors)) / len(divisors)) / divisors
-        angles = np.multiply.outer(run.positions, frequencies)[:, None]
+        pairs = len(divisors)
+        if self.rounded_scaling and run.rounds_yarn is not None:
+            divisors = np.where(
+                run.rounds_yarn[:, None, None, None], self.rounded_scaling, divisors
+            )
+        frequencies = self.rope_base ** -(np.arange(pairs) / pairs) / divisors
+        angles = run.positions[:, None, None] * frequencies
         cos, sin = (f(angles) * self.rope_attention_factor for f in (np.cos, np.sin))
         return cos.astype(np.float32), sin.astype(np.float32)
 

@@ -48,8 +48,8 @@ class DeltaNet(Part):
         keys = 2 * self.key_head_count * self.head_size
         mixed = np.concatenate([np.arange(keys), keys + values])
 
-        def take(weight: Weight, order: np.ndarray, axis: int = -2) -> Weight:
-            return Weight(weight.name, select_rows(weight.tensor, len(order), order.tolist(), axis))
+        def take(weight: Weight, order: np.ndarray) -> Weight:
+            return Weight(weight.name, select_rows(weight.tensor, len(order), order.tolist()))
 
         return replace(
             turned,
@@ -60,7 +60,7 @@ class DeltaNet(Part):
             step_bias=take(self.step_bias, heads),
             decay=take(self.decay, heads),
             strength=Linear(take(self.strength.weight, heads)),
-            output=Linear(take(self.output.weight, values, -1)),
+            output=Linear(replace(self.output.weight, columns=tuple(values.tolist()))),
         )
 
     def recall(self, x: Floats, run: Run) -> Floats:

@@ -61,6 +61,8 @@ class Model:
     final_soft_cap: float | None = None
     caveats: frozenset[str] = field(default=frozenset(), compare=False)
     """Features that a source uses and the parts leave out, or that the runtime lacks."""
+    departures: frozenset[str] = field(default=frozenset(), compare=False)
+    """Keys of a file that change what llama.cpp computes, in ways that the parts leave out."""
 
     def embed(self, run: Run) -> Floats:
         x = look_up(self.embedding, run.ids) * self.embedding_scale

@@ -17,7 +17,7 @@ class Part:
         raise NotImplementedError
 
     def in_convention_of(self, other: Self) -> Self:
-        """The same function, with its rows in the order in which `other` expects them."""
+        """For comparing: the same part, with its rows in the order in which `other` has them."""
         return self
 
 
@@ -230,5 +230,5 @@ class Experts(Part):
         rows = x.reshape(-1, x.shape[-1])
         seen, out = self.input_norm(rows, run) if self.input_norm else rows, np.zeros_like(rows)
         for expert, tokens, shares in self.route(rows, run):
-            out[tokens] += expert(seen[tokens], run) * shares
+            out[tokens] += expert(seen[tokens], run.of_tokens(tokens)) * shares
         return out.reshape(x.shape)

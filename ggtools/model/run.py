@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,13 @@ class Weight:
     name: str
     tensor: Tensor
     expert: int | None = None
+    stack: Tensor | None = None
+    """For an expert's matrix, the tensor of all experts."""
+    columns: tuple[int, ...] = field(default=(), compare=False)
+    """For comparing only: the order in which another convention has the tensor's columns."""
 
     def of_expert(self, index: int) -> "Weight":
-        return Weight(self.name, self.tensor.item(index), index)
+        return Weight(self.name, self.tensor.item(index), index, self.tensor)
 
 
 @dataclass
@@ -40,10 +44,31 @@ class Run:
     """What earlier layers left for later ones."""
     observer: Callable[[Weight, Floats], None] | None = None
     """Is shown the input rows of every multiplication."""
+    tokens: NDArray[np.intp] | None = None
+    """Where only some tokens are computed, as in an expert: their rising indices in `ids.flat`."""
+    rounds_yarn: NDArray[np.bool_] | None = None
+    """For each sequence, whether to round YaRN's range as llama.cpp does."""
 
     @property
     def positions(self) -> NDArray[np.intp]:
         return np.arange(self.start, self.start + self.ids.shape[1])
+
+    def of_tokens(self, tokens: NDArray[np.intp]) -> Self:
+        return replace(self, tokens=tokens)
+
+    def rows_of(self, first: int, stop: int) -> slice:
+        """The rows of a multiplication's input that belong to this range of sequences."""
+        ends = first * self.ids.shape[1], stop * self.ids.shape[1]
+        return slice(*(ends if self.tokens is None else np.searchsorted(self.tokens, ends)))
+
+    def for_each_piece(
+        self, function: Callable[[tuple[int, int]], None], tensor: Tensor, inputs: int
+    ) -> None:
+        """Share out ranges of a weight's rows, for a multiplication by `inputs` rows."""
+        # BLAS repacks x for every piece, so many inputs call for taller pieces.
+        height = min(2 * inputs, 1024, -(-tensor.rows // 2))
+        pieces = list(tensor.chunks(max(CHUNK_WEIGHTS, height * tensor.columns)))
+        for_each(function, pieces, min(self.threads, len(pieces)))
 
     def multiply(self, weight: Weight, x: Floats) -> Floats:
         """x @ weight.T, decoding a few rows of the weight at a time."""
@@ -55,10 +80,7 @@ class Run:
         def compute(rows: tuple[int, int]) -> None:
             np.matmul(flat, tensor.values(*rows).T, out=out[:, rows[0] : rows[1]])
 
-        # BLAS repacks x for every piece, so many inputs call for taller pieces.
-        height = min(2 * len(flat), 1024, -(-tensor.rows // 2))
-        pieces = list(tensor.chunks(max(CHUNK_WEIGHTS, height * tensor.columns)))
-        for_each(compute, pieces, min(self.threads, len(pieces)))
+        self.for_each_piece(compute, tensor, len(flat))
         return out.reshape(*x.shape[:-1], tensor.rows)
 
 

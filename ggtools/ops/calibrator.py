@@ -18,8 +18,9 @@ from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.model.run import computing
+from ggtools.model.text import SEQUENCE_LENGTH
 from ggtools.ops import choose
-from ggtools.ops.runnable import SEQUENCE_LENGTH, runnable
+from ggtools.ops.runnable import runnable
 from ggtools.parallel import Progress
 from ggtools.pipeline.plan import Entry
 from ggtools.quant.codec import Guidance, Sink, encode, naming

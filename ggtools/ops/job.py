@@ -10,6 +10,7 @@ from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.files import StrPath
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.ops import choose
 from ggtools.pipeline.plan import Entry, Output, lay_out_parts
 from ggtools.quant.codec import Guidance, is_float
@@ -82,6 +83,8 @@ class Job:
     @cached_property
     def outputs(self) -> list[Output]:
         metadata = choose.with_file_type(self.model.metadata, self.mix, self.entries)
+        if any(entry.supplied for entry in self.entries):
+            metadata[ROUNDING_KEY] = WITH_FEEDBACK
         return lay_out_parts(self.path, "gguf", metadata, self.entries, self.part_limit)
 
     @property

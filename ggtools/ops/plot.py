@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from ggtools.checks.logits import Agreement
+from ggtools.checks.agreement import Agreement
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.pipeline.execute import Workers, write

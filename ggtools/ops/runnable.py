@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-import numpy as np
-
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
@@ -21,9 +19,6 @@ from ggtools.source.tokenizer.encoding import SourceEncoder
 from ggtools.source.tokenizer.pieces import NoTokenizerError
 
 Tokenizer: TypeAlias = SourceEncoder | RuntimeTokenizer
-
-SEQUENCE_LENGTH = 512
-_CHARACTERS_PER_TOKEN = 12  # Generous: only so that a huge text is not tokenized whole.
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,18 @@ class Runnable:
         except NoTokenizerError:
             return None
 
+    def base_model(self) -> Model | None:
+        """The model before its adapter, if it has one. A weight that the adapter adds stays."""
+        origin = self.origin
+        if isinstance(origin, Checkpoint) or origin.adapter is None:
+            return None
+        before = load_source(origin.folder).tensors
+        tensors = {
+            name: before[name] if name in before and before[name].shape == tensor.shape else tensor
+            for name, tensor in origin.tensors.items()
+        }
+        return from_hf.build(origin.config, tensors)
+
 
 def runnable(origin: Source | Checkpoint) -> Runnable:
     if isinstance(origin, Checkpoint):
@@ -56,17 +63,3 @@ def open_runnable(name: StrPath, lora: StrPath | None = None) -> Runnable:
     if lora is not None:
         raise GGToolsError(f"{place} is a file; --lora needs the model's folder")
     return runnable(read_single_model(place))
-
-
-def sequences(
-    tokenizer: Tokenizer, text: str, count: int, context: int, length: int = SEQUENCE_LENGTH
-) -> np.ndarray:
-    """Up to `count` ids from a text's start, in equal sequences that begin as prompts do."""
-    ids, before = tokenizer.encode(text[: count * _CHARACTERS_PER_TOKEN]), tokenizer.before
-    if not ids:
-        raise GGToolsError("the text is empty")
-    body = max(min(length, context, count, len(ids) + len(before)) - len(before), 1)
-    rows = max(min(len(ids) // body, count // (body + len(before))), 1)
-    return np.array(
-        [(before + ids[row * body : (row + 1) * body])[-context:] for row in range(rows)]
-    )

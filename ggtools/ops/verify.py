@@ -2,23 +2,28 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
+from ggtools.checks import prompts
+from ggtools.checks.agreement import Agreement
 from ggtools.checks.findings import Finding
+from ggtools.checks.forward import Contender, run_side_by_side
 from ggtools.checks.loading import container_problems
-from ggtools.checks.logits import Agreement, compare_logits
-from ggtools.checks.structure import Comparison
+from ggtools.checks.structure import Comparison, Pair
+from ggtools.checks.tally import Tally
 from ggtools.checks.tokens import TokenCheck
-from ggtools.checks.weights import check_weights
+from ggtools.checks.weights import Proof, judge_weights
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.locate import open_gguf
+from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.model import from_gguf
 from ggtools.model.from_gguf.splitting import UnknownSplittingError
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
@@ -26,20 +31,13 @@ from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
 from ggtools.ops.plot import Plot
-from ggtools.ops.runnable import Runnable, open_runnable, sequences
+from ggtools.ops.runnable import Runnable, open_runnable
 from ggtools.parallel import Progress, thread_count
 from ggtools.source.tokenizer.encoding import SourceEncoder
+from ggtools.tensors import Tensor
 from ggtools.vocab.splitting import candidates
 
 DEFAULT_TOKENS, DEFAULT_TEXT_TOKENS = 64, 2048
-_PROMPT = (
-    "The lighthouse keeper wrote down 3 things every night: the wind, the ships, and what he "
-    "had cooked. Years later, a historian found that the weather notes were useless but the "
-    "recipes were priceless.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
-    "Paris is the capital of France, and water boils at 100 degrees. "
-)
-# A layer may magnify its weights' rounding error by this much before that counts as a fault.
-_AMPLIFICATION, _ARITHMETIC_NOISE = 25, 2e-3
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,8 @@ class Report:
     first_bad_layer: int | None
     agreement: Agreement | None
     """None if the file is too unlike its source to run beside it."""
+    proof: Proof | None
+    """How its weights are known to be the source's. None if it has a fault."""
 
     @property
     def ok(self) -> bool:
@@ -67,8 +67,9 @@ class _Candidate:
     checkpoint: Checkpoint
     findings: list[Finding] = field(default_factory=list)
     comparison: Comparison | None = None
-    noise: dict[int | None, float] = field(default_factory=dict)
+    contender: Contender | None = None
     agreement: Agreement | None = None
+    proof: Proof | None = None
 
     def report(self, name: str) -> Report:
         faults = [finding for finding in self.findings if finding.is_fault]
@@ -79,6 +80,7 @@ class _Candidate:
             tuple(finding.message for finding in self.findings if not finding.is_fault),
             min((finding.layer for finding in faults if finding.layer is not None), default=None),
             self.agreement,
+            None if faults else self.proof,
         )
 
 
@@ -110,11 +112,17 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
     return [Finding(f"the tokenizer differs in {listing(changed)}")] if changed else []
 
 
-def _without_spare_rows(source: Runnable, rows: int) -> Model:
+def _kept_rows(source: Runnable, file: Model) -> int:
     """Other converters drop embedding rows that have no token."""
-    model = source.model
-    tokenizer = source.tokenizer if rows < model.embedding.tensor.rows else None
-    if not isinstance(tokenizer, SourceEncoder) or rows < len(tokenizer.tokenizer.pieces.ids):
+    rows, every = file.embedding.tensor.rows, source.model.embedding.tensor.rows
+    tokenizer = source.tokenizer if rows < every else None
+    if isinstance(tokenizer, SourceEncoder) and rows >= len(tokenizer.tokenizer.pieces.ids):
+        return rows
+    return every
+
+
+def _with_rows(model: Model, rows: int) -> Model:
+    if rows == model.embedding.tensor.rows:
         return model
     embedding, head = (
         Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.weight)
@@ -126,57 +134,75 @@ def _outline(model: Model) -> tuple[int, ...]:
     return len(model.layers), *model.embedding.tensor.shape
 
 
-def _judge_layers(candidate: _Candidate, agreement: Agreement) -> None:
-    candidate.agreement = agreement
-    if not math.isfinite(agreement.kl):
-        candidate.findings.append(Finding("the logits are not finite"))
-    if candidate.comparison and candidate.comparison.approximate:
-        return
-    for layer, error in enumerate(agreement.layer_errors):
-        if not error <= _ARITHMETIC_NOISE + _AMPLIFICATION * candidate.noise.get(layer, 0):
-            text = (
-                f"layer {layer} is off by {error:.1%} on the source's own input, more than "
-                "rounding explains"
-            )
-            candidate.findings.append(Finding(text, layer))
+@dataclass
+class _Verification:
+    source: Runnable
+    text: Path | None
+    tokens: int
+    threads: int
+    progress: Progress | None
+    _trimmed: dict[int, Model] = field(default_factory=dict)
+
+    def compare_headers(self, candidate: _Candidate) -> None:
+        """Settings, shapes and the tokenizer."""
+        try:
+            if problems := container_problems(candidate.checkpoint):
+                raise UnloadableError(problems[0])
+            model = from_gguf.build(candidate.checkpoint)
+            sample = next(prompts.passages(self.text)) if self.text else None
+            about_tokens = _check_tokens(self.source, candidate.checkpoint, sample)
+        except UnloadableError as error:
+            candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
             return
+        rows = _kept_rows(self.source, model)
+        source = self._trimmed.setdefault(rows, _with_rows(self.source.model, rows))
+        candidate.comparison = Comparison(source, model)
+        candidate.contender = Contender(model, Tally(candidate.comparison.pairs))
+        candidate.findings += candidate.comparison.findings + about_tokens
 
+    def run(self, contenders: Sequence[_Candidate]) -> None:
+        """Files run together unless they keep different numbers of spare embedding rows."""
+        for source in self._trimmed.values():
+            group = [
+                (each, each.comparison, each.contender)
+                for each in contenders
+                if each.comparison and each.contender and each.comparison.source is source
+                if _outline(each.comparison.file) == _outline(source)
+            ]
+            if not group:
+                continue
+            context = min(comparison.exact_context for _, comparison, _ in group)
+            takes_text = any(has_tokenizer(Header(each.checkpoint)) for each, _, _ in group)
+            batches = self._batches(source, context, takes_text)
+            files = [contender for _, _, contender in group]
+            run_side_by_side(source, files, batches, self.tokens, self.threads, self.progress)
 
-def _compare_statically(
-    source: Runnable,
-    candidate: _Candidate,
-    text: str | None,
-    threads: int,
-    progress: Progress | None,
-) -> None:
-    """Settings, weights and the tokenizer: everything but the forward pass."""
-    try:
-        if problems := container_problems(candidate.checkpoint):
-            raise UnloadableError(problems[0])
-        model = from_gguf.build(candidate.checkpoint)
-        about_tokens = _check_tokens(source, candidate.checkpoint, text)
-    except UnloadableError as error:
-        candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
-        return
-    comparison = Comparison(_without_spare_rows(source, model.embedding.tensor.rows), model)
-    about_weights, candidate.noise = check_weights(comparison.pairs, threads, progress)
-    candidate.comparison = comparison
-    candidate.findings += comparison.findings + about_weights + about_tokens
+    def _batches(self, source: Model, context: int, takes_text: bool) -> Iterable[np.ndarray]:
+        if (takes_text or self.text) and (tokenizer := self.source.tokenizer):
+            return prompts.batches(tokenizer, prompts.passages(self.text), self.tokens, context)
+        if self.text:
+            raise GGToolsError("--text needs a source with a tokenizer")
+        return [prompts.random_batch(source.embedding.tensor.rows, self.tokens, context)]
 
+    def _bases(self, comparison: Comparison) -> dict[Pair, Tensor]:
+        """Each pair's source weight before the adapter, found by pairing up the base likewise."""
+        if (base := self.source.base_model()) is None:
+            return {}
+        base = _with_rows(base, comparison.source.embedding.tensor.rows)
+        pairs = zip(comparison.pairs, Comparison(base, comparison.file).pairs, strict=True)
+        return {pair: before.source.tensor for pair, before in pairs}
 
-def _test_ids(
-    source: Runnable, group: list[_Candidate], text: str | None, count: int
-) -> np.ndarray:
-    comparisons = [each.comparison for each in group if each.comparison]
-    context = min(each.exact_context for each in comparisons)
-    takes_text = text is not None or any(has_tokenizer(Header(each.checkpoint)) for each in group)
-    if takes_text and source.tokenizer:
-        text = _PROMPT * (1 + count // 48) if text is None else text
-        return sequences(source.tokenizer, text, count, context)
-    if text is not None:
-        raise GGToolsError("--text needs a source with a tokenizer")
-    rows = comparisons[0].file.embedding.tensor.rows
-    return np.random.default_rng(0).integers(rows, size=(1, min(count, context)))
+    def judge(self, candidate: _Candidate) -> None:
+        if not (candidate.comparison and (contender := candidate.contender)):
+            return
+        contender.tally.finish(self.threads, self.progress)
+        declared = str(candidate.checkpoint.get(ROUNDING_KEY)) == WITH_FEEDBACK
+        bases = self._bases(candidate.comparison)
+        findings, candidate.proof = judge_weights(contender.tally, declared, bases, self.threads)
+        candidate.findings += findings
+        if contender.layer_errors:
+            candidate.agreement, findings = contender.verdict()
+            candidate.findings += findings
 
 
 def verify_opened(
@@ -189,23 +215,16 @@ def verify_opened(
     progress: Progress | None = None,
 ) -> list[Report]:
     """`files` maps the name to report to the path to read."""
-    threads = thread_count(threads)
-    sample = None if text is None else LocalFile.at(text).text()
-    count = tokens or (DEFAULT_TOKENS if sample is None else DEFAULT_TEXT_TOKENS)
+    path = None if text is None else LocalFile.at(text).path
+    tokens = tokens or (DEFAULT_TOKENS if text is None else DEFAULT_TEXT_TOKENS)
+    verification = _Verification(source, path, tokens, thread_count(threads), progress)
     contenders = [_Candidate(open_gguf(file)) for file in files.values()]
-    # Files run together unless they keep different numbers of spare embedding rows.
-    groups: dict[tuple[int, ...], list[_Candidate]] = {}
     with computing():
         for candidate in contenders:
-            _compare_statically(source, candidate, sample, threads, progress)
-            if (pair := candidate.comparison) and _outline(pair.source) == _outline(pair.file):
-                groups.setdefault(_outline(pair.file), []).append(candidate)
-        for group in groups.values():
-            pairs = [each.comparison for each in group if each.comparison]
-            ids, models = _test_ids(source, group, sample, count), [each.file for each in pairs]
-            agreements = compare_logits(pairs[0].source, models, ids, threads, progress)
-            for candidate, agreement in zip(group, agreements, strict=True):
-                _judge_layers(candidate, agreement)
+            verification.compare_headers(candidate)
+        verification.run(contenders)
+        for candidate in contenders:
+            verification.judge(candidate)
     return [candidate.report(name) for candidate, name in zip(contenders, files, strict=True)]
 
 

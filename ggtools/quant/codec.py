@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, DType
 from ggtools.errors import GGToolsError
-from ggtools.quant.layouts import LANES, LAYOUTS
+from ggtools.quant.layouts import LANES, LAYOUTS, READABLE_LAYOUTS
 
 Rows: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.float32]
@@ -78,18 +78,19 @@ def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
     return out, _as_float(peak)
 
 
-def decode(rows: Rows, dtype: DType) -> Floats:
-    """The values of rows stored as `dtype`."""
+def decode(rows: Rows, dtype: DType, grid: Floats | None = None) -> Floats:
+    """The values of rows stored as `dtype`. A type with a layout can fill a `rounding` grid too."""
     rows = np.ascontiguousarray(rows)
     if dtype == F32:
         return rows.view(np.float32)
     if dtype in FLOATS:
         return _cast(rows, dtype, F32)[0].view(np.float32)
-    if dtype in LAYOUTS:
+    if dtype in READABLE_LAYOUTS:
         blocks = rows.shape[1] // dtype.size
         out = aligned_rows(len(rows), 4 * blocks * dtype.block).view(np.float32)
         run = kernel("decode", "build_decode", dtype.name)
-        run(rows.ctypes.data, len(rows), blocks, out.ctypes.data)
+        grid_address = 0 if grid is None else grid.ctypes.data
+        run(rows.ctypes.data, len(rows), blocks, out.ctypes.data, grid_address)
         return out
     if dtype.name in _NUMPY_TYPES:
         with np.errstate(over="ignore"):

@@ -153,4 +153,12 @@ _LAYOUTS = (
     ),
 )  # fmt: skip
 
+_ONLY_READ = (
+    Layout(DTYPES["Q1_0"], 128, (0, 1), (_D, _dense("q", 2, 1)), table=(-1, 1)),
+    Layout(DTYPES["Q2_0"], 64, (-1, 2), (_D, _dense("q", 2, 2))),
+    Layout(DTYPES["TQ2_0"], 256, (-1, 2), (_striped("q", 0, 2, 32), _half("d", 64))),
+)
+
 LAYOUTS = {layout.dtype: layout for layout in _LAYOUTS}
+"""Of the types that we write."""
+READABLE_LAYOUTS = LAYOUTS | {layout.dtype: layout for layout in _ONLY_READ}

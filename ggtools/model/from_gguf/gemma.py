@@ -28,6 +28,9 @@ class Gemma2(Gemma):
     def window(self, layer: int) -> int | None:
         return self.patterned_window(layer, 2, 4096)
 
+    def rope(self, layer: int) -> Rope | None:
+        return self.with_sliding_base(super().rope(layer), layer)
+
     def score_cap(self) -> float | None:
         return self.header.real("attn_logit_softcapping", 50)
 
@@ -77,6 +80,7 @@ class Gemma3(Gemma2):
 class Gemma4(Gemma3):
     default_final_cap: float | None = 30.0
     loads_rope_factors = True
+    own_sliding_sizes = True
     local_pairs_key = "rope.dimension_count_swa"
 
     @property
@@ -88,15 +92,14 @@ class Gemma4(Gemma3):
         return self.header.count("embedding_length_per_layer_input")
 
     def window(self, layer: int) -> int | None:
-        slides = self.header.per_layer("attention.sliding_window_pattern")[layer]
-        return self.header.positive("attention.sliding_window") if slides else None
+        self.header.items("attention.sliding_window_pattern", "BOOL", "UINT32", "INT32")  # Needed.
+        return self.patterned_window(layer, 0)
 
     def head_size(self, layer: int) -> int:
-        return (
-            self.header.positive("attention.key_length_swa")
-            if self.window(layer)
-            else super().head_size(layer)
-        )
+        size = self.header.positive("attention.key_length_swa")
+        if self.header.count("attention.value_length_swa") != size:
+            raise self.header.error("attention.value_length_swa", "differs from key_length_swa")
+        return size if self.window(layer) else super().head_size(layer)
 
     def projections(self, name: str, layer: int, wide: int, narrow: int) -> list[Linear | None]:
         has_values = f"{name}.attn_v.weight" in self or f"{name}.attn_qkv.weight" in self
@@ -129,7 +132,7 @@ class Gemma4(Gemma3):
         dense = super().inner_feed_forward(name, layer)
         if f"{name}.ffn_gate_inp.weight" not in self:
             return dense
-        experts = self.experts(name, self.expert_hidden(layer))
+        experts = self.experts(name, layer, self.expert_hidden(layer))
         scale = Scale(self.vector(f"{name}.ffn_gate_inp.scale", self.width), self.width**-0.5)
         experts = replace(
             experts,

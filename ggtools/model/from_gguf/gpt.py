@@ -41,7 +41,10 @@ class GptOss(_Biased):
     head = has_window = True
 
     def window(self, layer: int) -> int | None:
-        return self.patterned_window(layer, 2, self.header.count("attention.sliding_window"))
+        return self.patterned_window(layer, 2)
+
+    def rope(self, layer: int) -> Rope | None:
+        return self.with_sliding_base(super().rope(layer), layer)
 
     def attention(self, name: str, layer: int) -> Attention:
         return replace(
@@ -50,7 +53,7 @@ class GptOss(_Biased):
         )
 
     def feed_forward(self, name: str, layer: int) -> Part:
-        return self.experts(name, self.expert_hidden(layer))
+        return self.experts(name, layer, self.expert_hidden(layer))
 
 
 GRAPHS: dict[str, type[Graph]] = {"gpt2": Gpt2, "gpt-oss": GptOss}

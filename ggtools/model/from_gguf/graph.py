@@ -1,6 +1,7 @@
 """What llama.cpp's decoder graphs share, in pieces that each architecture replaces."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ggtools.dtypes import F32
 from ggtools.errors import listing
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.model.attention import Attention, Rope, yarn_divisors
+from ggtools.model.from_gguf import common_keys
 from ggtools.model.network import NO_WINDOW, Model
 from ggtools.model.parts import Experts, FeedForward, Linear, Norm, Part, Residual, chain
 from ggtools.model.run import Weight
@@ -20,7 +22,10 @@ class Graph:
     loads_all_biases = False
     """Those of Q, K and V are always loaded; the rest only by some architectures."""
     loads_rope_factors = False
+    loads_draft_layers = False
     has_window = False
+    own_sliding_sizes = False
+    """Whether sliding layers have heads of another size."""
     head: bool | None = None
     """Whether output.weight is required, forbidden or, if None, optional."""
     feed_forward_norm = "ffn_norm"
@@ -43,6 +48,14 @@ class Graph:
             or self.heads[0] % self.kv_heads[0]
         ):
             raise header.error("attention.head_count", "does not fit block_count and head_count_kv")
+        common_keys.check_types(header)
+        self.has_experts = False
+        self.departures: set[str] = set()
+
+    def expect(self, key: str, is_usual: bool) -> None:
+        """Report a key of this architecture's own that is not modelled, unless it is idle."""
+        if not is_usual:
+            self.departures.add(common_keys.describe(self.header, self.header.full_key(key)))
 
     def __contains__(self, name: str) -> bool:
         return name in self.header.tensors
@@ -107,7 +120,7 @@ class Graph:
         header, pairs = self.header, self.rotated_pairs(layer)
         base, kind = header.real("rope.freq_base", 1e4), header.text("rope.scaling.type", "linear")
         factor = header.real("rope.scaling.factor", header.real("rope.scale_linear", 0)) or 1.0
-        if kind not in ("none", "linear", "yarn", "longrope") or not factor > 0 or not base > 1:
+        if not factor > 0 or not base > 1:
             raise header.error(
                 "rope.scaling.type", f"is {kind} with factor {factor} and base {base}"
             )
@@ -136,13 +149,26 @@ class Graph:
     def window(self, layer: int) -> int | None:
         return None
 
-    def patterned_window(self, layer: int, period: int, default: int) -> int | None:
-        """Every `period`-th layer sees everything. Only a count, not a list, can change that."""
+    def slides(self, layer: int, period: int) -> bool:
+        """Every `period`-th layer sees everything, unless a key gives another period or a list."""
         key = "attention.sliding_window_pattern"
-        if isinstance(self.header.checkpoint.metadata.get(self.header.full_key(key)), np.uint32):
-            period = self.header.count(key)
-        slides = period == 0 or (layer + 1) % period
-        return (self.header.count("attention.sliding_window", default) or None) if slides else None
+        if self.header.is_array(key):
+            return any(self.header.items(key, "BOOL", "UINT32", "INT32")[layer : layer + 1])
+        period = self.header.count(key, period)
+        return period == 0 or (layer + 1) % period != 0
+
+    def patterned_window(self, layer: int, period: int, default: int | None = None) -> int | None:
+        """With a `default` of 0, the architecture may have no window at all."""
+        key = "attention.sliding_window"
+        window = self.header.count(key) if default is None else self.header.count(key, default)
+        if not window and default != 0:
+            raise self.header.error(key, "is 0, but this architecture has sliding layers")
+        return window if window and self.slides(layer, period) else None
+
+    def with_sliding_base(self, rope: Rope | None, layer: int) -> Rope | None:
+        """For architectures whose sliding layers scale RoPE as the rest do, on their own base."""
+        base = self.header.real("rope.freq_base_swa", self.header.real("rope.freq_base", 1e4))
+        return replace(rope, rope_base=base) if rope and self.window(layer) else rope
 
     def projections(self, name: str, layer: int, wide: int, narrow: int) -> list[Linear | None]:
         """Query, key and value."""
@@ -187,10 +213,13 @@ class Graph:
         down = self.linear(f"{name}.ffn_down{suffix}", *stack, self.width, hidden)
         return FeedForward(gate, up, down, self.activation)
 
-    def experts(self, name: str, hidden: int) -> Experts:
+    def experts(self, name: str, layer: int, hidden: int) -> Experts:
+        self.has_experts = True
         count = self.header.positive("expert_count")
         router = self.linear(f"{name}.ffn_gate_inp", count, self.width)
-        used = self.header.positive("expert_used_count", most=count)
+        used = self.header.per_layer("expert_used_count")[layer]
+        if used < 1:
+            raise self.header.error("expert_used_count", f"is {used} in layer {layer}")
         return Experts(router, self.dense(name, hidden, "_exps", (count,)), used)
 
     def expert_hidden(self, layer: int) -> int:
@@ -227,10 +256,18 @@ class Graph:
             head = self.weight("output.weight", *shape)
         layers = tuple(self.layer(f"blk.{i}", i) for i in range(self.header.layers))
         caveats = frozenset() if self.has_window else frozenset({NO_WINDOW})
+        departures = common_keys.departures(self.header, self.has_experts, self.own_sliding_sizes)
         return Model(
-            embedding, layers, self.norm("output_norm"), Linear(head), self.context, caveats=caveats
+            embedding,
+            layers,
+            self.norm("output_norm"),
+            Linear(head),
+            self.context,
+            caveats=caveats,
+            departures=frozenset(departures | self.departures),
         )
 
     def check_all_used(self) -> None:
-        if unused := self.header.without_drafts(self.unused):
+        unused = self.header.without_drafts(self.unused) if self.loads_draft_layers else self.unused
+        if unused:
             raise UnloadableError(f"{self.header.architecture} does not use {listing(unused)}")

@@ -14,7 +14,7 @@ class Llama(Graph):
 
     def feed_forward(self, name: str, layer: int) -> Part:
         if self.header.count("expert_count", 0):
-            return self.experts(name, self.hidden(layer))
+            return self.experts(name, layer, self.hidden(layer))
         return super().feed_forward(name, layer)
 
 

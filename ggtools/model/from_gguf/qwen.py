@@ -14,24 +14,40 @@ class Qwen3(Graph):
 
 class Qwen3Moe(Qwen3):
     def feed_forward(self, name: str, layer: int) -> Part:
-        return self.experts(name, self.expert_hidden(layer))
+        return self.experts(name, layer, self.expert_hidden(layer))
+
+
+def _turns_every_pair(sections: list[int], pairs: int) -> bool:
+    """Pairs are dealt to three axes in turn. One that finds its axis full gets position 0."""
+    sectors = (pair % sum(sections) for pair in range(pairs))
+    return all(sector < 3 * sections[sector % 3] for sector in sectors)
 
 
 class Qwen35(Qwen3):
     feed_forward_norm = "post_attention_norm"
+    loads_draft_layers = True
 
     def projections(self, name: str, layer: int, wide: int, narrow: int) -> list[Linear | None]:
         return super().projections(name, layer, 2 * wide, narrow)
 
     def attention(self, name: str, layer: int) -> Attention:
-        self.header.items("rope.dimension_sections", "INT32", "UINT32")  # Required; idle for text.
+        key = "rope.dimension_sections"
+        sections = self.header.items(key, "INT32", "UINT32")
+        if len(sections) != 4 or min(sections) < 0 or not any(sections[:3]):
+            raise self.header.error(key, "must give four sizes")
+        self.expect(key, _turns_every_pair(sections, self.rotated_pairs(layer)))
         attention = super().attention(name, layer)
         query, gate = attention.query.unzip(self.head_size(layer))
         return replace(attention, query=query, gate=gate)
 
+    def is_recurrent(self, layer: int) -> bool:
+        if "attention.recurrent_layers" in self.header:
+            return bool(self.header.per_layer("attention.recurrent_layers")[layer])
+        return (layer + 1) % self.header.positive("full_attention_interval", 4) != 0
+
     def mixer(self, name: str, layer: int) -> Part:
         count = self.header.positive
-        if (layer + 1) % count("full_attention_interval", 4) == 0:
+        if not self.is_recurrent(layer):
             return self.attention(name, layer)
         size = count("ssm.state_size")
         key_heads = count("ssm.group_count")
@@ -80,7 +96,7 @@ class Qwen35Moe(Qwen35):
             self.dense(name, hidden, "_shexp"),
             self.linear(f"{name}.ffn_gate_inp_shexp", 1, self.width),
         )
-        return Sum(self.experts(name, self.expert_hidden(layer)), shared)
+        return Sum(self.experts(name, layer, self.expert_hidden(layer)), shared)
 
 
 GRAPHS: dict[str, type[Graph]] = {

@@ -2,7 +2,7 @@
 
 from ggtools.dtypes import DTYPES
 from ggtools.quant.kernels.floats import F32, INFINITY, MAGNITUDE, from_half, to_half, widen
-from ggtools.quant.kernels.levels import build_levels
+from ggtools.quant.kernels.levels import build_exact_nearest, build_levels
 from ggtools.quant.kernels.packing import build_pack
 from ggtools.quant.kernels.search import EFFORTS, build_search, reciprocal
 from ggtools.quant.kernels.simd import (
@@ -109,7 +109,8 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
     size, group, groups, sign = layout.dtype.block, layout.group, layout.groups, layout.offset_sign
     s_at, t_at = layout.slots("s").start, layout.slots("t").start
     d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
-    nearest, level = build_levels(layout)
+    nearest = build_exact_nearest(layout)
+    _, level = build_levels(layout)
 
     @inline
     def round_block(x: Vectors, fields: Vectors, feedback: int) -> None:

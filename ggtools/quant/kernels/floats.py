@@ -53,6 +53,12 @@ def to_half(value: Vector) -> Vector:
 
 
 @inline
+def to_bfloat(value: Vector) -> Vector:
+    bits = bits_of(value)
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@inline
 def widen(half: Vector, kind: int) -> Vector:
     """The value of the 16-bit float in the low half of each lane."""
     return from_bits(half << 16) if kind == BF16 else from_half(half)
@@ -79,7 +85,7 @@ def build_cast() -> Kernel:
             elif out_kind == F16:
                 store_halves(out + 2 * i, to_half(value))
             else:
-                store_halves(out + 2 * i, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+                store_halves(out + 2 * i, to_bfloat(value))
         return int(largest(peak))
 
     return cast

@@ -2,11 +2,22 @@
 
 import numpy as np
 
-from ggtools.quant.kernels.simd import Kernel, Vector, floats, inline, maximum, minimum, rint
+from ggtools.quant.kernels.simd import (
+    Kernel,
+    Vector,
+    absolute,
+    floats,
+    inline,
+    maximum,
+    minimum,
+    rint,
+    where,
+)
 from ggtools.quant.layouts import Layout
 
 
 def _polynomial(inputs: np.ndarray, outputs: np.ndarray, degree: int) -> Kernel:
+    degree = min(degree, len(inputs) - 1)
     # Rounded, so that the last bits of a machine's linear algebra cannot change our output.
     coefficients = tuple(float(f"{c:.6g}") for c in np.polyfit(inputs, outputs, degree))
 
@@ -39,3 +50,20 @@ def build_levels(layout: Layout) -> tuple[Kernel, Kernel]:
         inline(lambda v: rint(backward(minimum(maximum(v, low), high)))),
         inline(lambda q: rint(forward(q))),
     )
+
+
+def build_exact_nearest(layout: Layout) -> Kernel:
+    """`nearest`, corrected where its polynomial passes beside a table's midpoint."""
+    nearest, level = build_levels(layout)
+    if not layout.table:
+        return nearest
+    top = len(layout.table) - 1
+
+    @inline
+    def exact(value: Vector) -> Vector:
+        q = nearest(value)
+        miss = value - level(q)
+        other = where(miss > 0, minimum(q + 1, top), maximum(q - 1, 0))
+        return where(absolute(value - level(other)) < absolute(miss), other, q)
+
+    return exact

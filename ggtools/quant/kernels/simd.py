@@ -182,6 +182,16 @@ to_floats = primitive(FLOATS, (INTS,), lambda builder, v: builder.sitofp(v, FLOA
 bits_of = primitive(INTS, (FLOATS,), lambda builder, v: builder.bitcast(v, INTS.llvm))
 from_bits = primitive(FLOATS, (INTS,), lambda builder, v: builder.bitcast(v, FLOATS.llvm))
 largest = primitive(types.int32, (INTS,), _call(f"llvm.vector.reduce.smax.v{LANES}i32", I32))
+
+
+def _total(builder: Any, vector: Any) -> Any:
+    for distance in (8, 4, 2, 1):
+        turned = _shuffle(builder, vector, vector, [i ^ distance for i in range(LANES)])
+        vector = builder.fadd(vector, turned)
+    return builder.extract_element(vector, I32(0))
+
+
+total = primitive(types.float32, (FLOATS,), _total)
 where = primitive(FLOATS, (MASK, FLOATS, FLOATS), lambda builder, *v: builder.select(*v))
 where_ints = primitive(INTS, (MASK, INTS, INTS), lambda builder, *v: builder.select(*v))
 
@@ -207,6 +217,8 @@ def store(builder: Any, address: Any, value: Any) -> None:
 
 ADDRESS = types.int64
 load_float = primitive(types.float32, (ADDRESS,), lambda b, at: load(b, at, ir.FloatType()))
+load_floats = primitive(FLOATS, (ADDRESS,), lambda b, at: load(b, at, FLOATS.llvm))
+store_float = primitive(types.void, (ADDRESS, types.float32), store)
 load_words = primitive(INTS, (ADDRESS,), lambda b, at: load(b, at, INTS.llvm))
 load_halves = primitive(INTS, (ADDRESS,), lambda b, at: b.zext(load(b, at, _HALVES), INTS.llvm))
 store_words = primitive(types.void, (ADDRESS, INTS), store)

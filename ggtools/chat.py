@@ -107,6 +107,13 @@ class ChatTemplate:
             raise GGToolsError(f"the chat template failed: {error}") from None
         return "".join(pieces)
 
+    def sample_prompt(self) -> str:
+        """The prompt for a short conversation. Empty if the template will not render one."""
+        try:
+            return self.render(turns("Hi", "Hello.", "Thanks"))
+        except GGToolsError:
+            return ""
+
 
 def turns(*contents: str, system: str | None = None) -> list[dict[str, str]]:
     """A conversation in which the user and the assistant take turns."""

@@ -1,21 +1,30 @@
 """Tokenizers, judged by llama-tokenize and by the source's own library."""
 
+import ast
 import json
+import re
+import shutil
 
 import pytest
-import regex
 from tokenizers import AddedToken, Tokenizer
 
 import ggtools
+from ggtools.chat import turns
 from ggtools.checks.tokens import HARD_TEXTS
 from ggtools.formats.header import Header
+from ggtools.formats.locate import locate
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
+from ggtools.source.loading import read_config
+from ggtools.source.tokenizer import read_tokenizer
+from ggtools.source.tokenizer.encoding import SourceEncoder
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli, gguf_values
 from tests.support.tokenizers_ import (
     CHATML,
     LLAMA3,
     SPLITS,
+    add_tokens,
+    end_of_generation,
     save_byte_level,
     save_sentencepiece,
     source_ids,
@@ -33,15 +42,18 @@ def converted(folder, out):
     )
 
 
+def shown(notes):
+    """The text on which the first such note says that ids differ."""
+    return ast.literal_eval(re.search(r"""The ids differ on ('.*?'|".*?")""", notes)[1])
+
+
+def auto_tokenizer(folder, **options):
+    return oracles.library("transformers").AutoTokenizer.from_pretrained(folder, **options)
+
+
 def assert_ids(out, text, expected):
     assert oracles.llama_ids(out, text) == expected
     assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == expected
-
-
-def add_tokens(folder, *tokens):
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(list(tokens))
-    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 @pytest.fixture
@@ -68,7 +80,6 @@ def test_each_pre_tokenizer_is_recognised_in_a_new_vocabulary(sample, out, pre):
     text = HARD + "<|im_end|> x"
     if pre in ("tekken", "gpt-4o"):
         assert "letter case beyond ASCII, and in older builds combining marks" in notes
-        text = regex.sub(r"\p{M}", "", text)
         assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == oracles.llama_ids(
             out, text
         )
@@ -187,15 +198,6 @@ def test_a_token_without_a_row_is_refused_unless_it_is_an_idle_special_one(sampl
     assert_refused(cli("convert", sample, out, "--force"), "514", "512", "plain")
 
 
-def end_of_generation(model):
-    log = oracles.run("llama-tokenize", "-m", model, "-p", "a").stderr.decode()
-    return {
-        int(line.split("=")[1].split()[0])
-        for line in log.splitlines()
-        if "EOG token" in line and "=" in line
-    }
-
-
 def test_stop_tokens_of_generation_config_reach_llama_cpp(roomy, out):
     add_tokens(roomy, *(AddedToken(f"<stop{n}>", special=True) for n in range(3)))
     change_json(roomy / "generation_config.json", eos_token_id=[504, 505, 0])
@@ -259,6 +261,7 @@ def test_what_llama_cpp_lacks_is_said_once_is_no_fault_and_survives_export(roomy
     _, notes = converted(roomy, out)
     assert notes.count("tokenize some texts differently") == 1
     assert "NFC" in notes and "lstrip on <mask>" in notes
+    assert oracles.llama_ids(out, shown(notes)) != source_ids(roomy, shown(notes))
     report = ggtools.verify(roomy, out)
     assert report.ok and "lacks a feature" in report.limits[0]
     ggtools.export(out, out.parent / "back")
@@ -325,3 +328,126 @@ def test_a_metaspace_that_adds_no_space_keeps_a_texts_own(sample, out):
         ids = exported.encode(text, add_special_tokens=False).ids
         assert oracles.llama_ids(out, text) == ids
         assert exported.decode(ids) == text
+
+
+MISTRALS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]"
+    "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "tokenizer.model"])
+def test_chat_markers_get_no_stray_space(sample, out, scheme):
+    (sample / "tokenizer.json").unlink()
+    markers = ["[INST]", "[/INST]"]
+    save_sentencepiece(sample, size=510, with_json=scheme != "tokenizer.model")
+    if scheme != "tokenizer.model":
+        add_tokens(sample, *(AddedToken(text, special=True) for text in markers))
+        rule = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        change_json(sample / "tokenizer.json", normalizer=None, pre_tokenizer=rule)
+    change_json(
+        sample / "tokenizer_config.json",
+        chat_template=MISTRALS,
+        legacy=scheme == "always",
+        additional_special_tokens=markers,
+    )
+    _, notes = converted(sample, out)
+    theirs = auto_tokenizer(sample)
+    prompt = theirs.apply_chat_template(turns("What is it?", "A cat.", "Why?"), tokenize=False)
+    assert_ids(out, prompt, theirs.encode(prompt, add_special_tokens=False))
+    text = shown(notes)
+    assert oracles.llama_ids(out, text) != theirs.encode(text, add_special_tokens=False)
+
+    ggtools.export(out, back := out.with_name("back"))
+    assert source_ids(back, "a[INST] b") == theirs.encode("a[INST] b", add_special_tokens=False)
+    spaced = out.with_name("spaced.gguf")
+    assert cli("edit", out, spaced, "--set", PREFIX + "add_space_prefix=true").status == 0
+    assert "chat prompts" in " ".join(ggtools.verify(sample, spaced).faults)
+
+
+def test_llamas_class_obeys_add_prefix_space_and_its_other_changes_are_shown(sample, out):
+    save_sentencepiece(sample, with_json=True)
+    text = shown(converted(sample, out)[1])
+    assert_ids(out, text, source_ids(sample, text))
+    assert auto_tokenizer(sample).encode(text, add_special_tokens=False) != source_ids(sample, text)
+    change_json(sample / "tokenizer_config.json", add_prefix_space=False)
+    assert not converted(sample, out)[0]["add_space_prefix"]
+    assert_ids(out, HARD, auto_tokenizer(sample).encode(HARD, add_special_tokens=False))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "declared", "saved"),
+    [
+        ("qwen3_5", "Qwen2Tokenizer", "qwen2"),
+        ("qwen3_5_moe_text", "Qwen2Tokenizer", "qwen2"),
+        ("qwen3_5_text", "Qwen3_5Tokenizer", "qwen2"),
+        ("qwen3_5_text", None, "qwen2"),
+        ("qwen3_5_text", "Qwen2Tokenizer", "qwen2"),
+        ("qwen3_5_text", "PreTrainedTokenizerFast", "qwen2"),
+        ("qwen3", "Qwen2TokenizerFast", "dbrx"),
+        ("qwen3", "PreTrainedTokenizerFast", "dbrx"),
+        ("llama", "Qwen2Tokenizer", "dbrx"),
+        ("granite", "Qwen2Tokenizer", "dbrx"),
+    ],
+)
+def test_qwens_classes_decide_the_pattern_where_transformers_lets_them(
+    tmp_path, model_type, declared, saved
+):
+    save_byte_level(tmp_path, "qwen35" if saved == "qwen2" else saved, size=2048)
+    change_json(
+        tmp_path / "tokenizer.json",
+        lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(
+            pattern={"Regex": SPLITS[saved][0]}
+        ),
+        normalizer={"type": "NFC"},
+    )
+    change_json(tmp_path / "tokenizer_config.json", tokenizer_class=declared)
+    wrapped = {"text_config": {}} if model_type == "qwen3_5" else {}
+    change_json(tmp_path / "config.json", model_type=model_type, **wrapped)
+    folder = locate(tmp_path)
+    ours = read_tokenizer(folder, read_config(folder))
+    expected = auto_tokenizer(tmp_path).encode(HARD, add_special_tokens=False)
+    assert SourceEncoder(ours).encode(HARD) == expected
+    assert bool(ours.notes) == (expected != source_ids(tmp_path, HARD))
+    for text in map(shown, ours.notes):
+        assert SourceEncoder(ours).encode(text) != source_ids(tmp_path, text)
+
+
+def test_mistral_smalls_wrong_pattern_is_mended(sample, out):
+    save_byte_level(sample, "tekken", size=511)
+    add_tokens(sample, AddedToken("[INST]", special=True))
+    expected = source_ids(sample, text := "The iPhone's 2025 HTTPServer isn't 'the' one.\n/")
+    change_json(
+        sample / "tokenizer.json",
+        lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": LLAMA3}),
+    )
+    assert converted(sample, out)[0]["pre"] == "llama-bpe"
+    change_json(sample / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
+    keys, notes = converted(sample, out)
+    assert keys["pre"] == "tekken"
+    assert "fix_mistral_regex" in notes
+    assert_ids(out, text, expected)
+
+
+def test_an_empty_template_file_does_not_hide_the_template(sample, out):
+    (sample / "chat_template.jinja").write_text("\n")
+    keys, notes = converted(sample, out)
+    assert keys["tokenizer.chat_template"] == CHATML
+    assert "chat_template.jinja" in notes and "empty" in notes
+
+
+def test_an_adapters_template_and_settings_count_without_a_tokenizer(sample, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+
+    def read():
+        return read_tokenizer(locate(sample), read_config(locate(sample)), locate(adapter))
+
+    change_json(adapter / "tokenizer_config.json", chat_template="A", eos_token="<|im_start|>")
+    change_json(adapter / "generation_config.json", do_sample=False)
+    assert (read().templates, read().stops[0], read().sampling["temp"]) == ({"default": "A"}, 1, 0)
+    (adapter / "chat_template.jinja").write_text("B")
+    assert read().templates == {"default": "B"}
+    (adapter / "chat_template.jinja").unlink()
+    (adapter / "tokenizer_config.json").unlink()
+    shutil.copy(sample / "tokenizer.json", adapter)
+    assert read().templates == {"default": CHATML}

@@ -1,23 +1,18 @@
-"""Compares a file's tokenizer with the source's: vocabulary, ids, BOS, stops and template."""
+"""Compares a file's tokenizer with the source's: vocabulary, ids, BOS and template."""
 
-import json
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from ggtools.checks.findings import Finding, runtime_limit
+from ggtools.checks.generation import GenerationCheck
+from ggtools.checks.token_types import type_findings
 from ggtools.errors import listing
-from ggtools.formats.tokens import PREFIX, SPACE, STOP_KEYS, spelled_stops, template_key
-from ggtools.model.from_gguf.splitting import NOT_LOWER, NOT_UPPER
+from ggtools.formats.tokens import CUT_OUT, PREFIX, SPACE, TEMPLATE, template_key
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
-from ggtools.source.tokenizer import Added, SourceTokenizer
+from ggtools.source.tokenizer import Added
 from ggtools.source.tokenizer.encoding import SourceEncoder
-from ggtools.source.tokenizer.pieces import (
-    ESCAPE_SPACES,
-    PREPEND_SPACE,
-    merges_by_score,
-    scores_by_merge,
-)
+from ggtools.source.tokenizer.reach import within_reach
 
 HARD_TEXTS = (
     "Hello world, and welcome.",
@@ -35,10 +30,6 @@ HARD_TEXTS = (
 )
 _MOST_ADDED_PROBED = 2000
 _VOCABULARY_PROBES = 600
-_CASE_CLASSES = {
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]": NOT_LOWER,
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]": NOT_UPPER,
-}
 
 
 def _first_difference(first: Sequence[object], second: Sequence[object]) -> int:
@@ -51,30 +42,6 @@ def _as_rendered(template: str) -> str:
     return template.replace("\r\n", "\n").removesuffix("\n")
 
 
-def _within_reach(source: SourceTokenizer, stripping: set[str]) -> SourceTokenizer:
-    """The source's tokenizer, less the features that llama.cpp lacks."""
-    pieces = replace(source.pieces, normalizers=[], sentencepiece=None)
-    if pieces.byte_fallback:
-        pieces.normalizers = [PREPEND_SPACE] * source.pieces.adds_leading_space + [ESCAPE_SPACES]
-        pieces.pre_tokenizers = []
-        if pieces.scores is None:
-            texts = (source.texts.get(index, "") for index in range(max(source.texts) + 1))
-            pieces.scores = scores_by_merge(pieces.merges, texts)
-        pieces.merges = merges_by_score(
-            {t: i for t, i in pieces.ids.items() if source.ids.get(t) == i}, pieces.scores
-        )
-    else:
-        rules = json.dumps(pieces.pre_tokenizers)
-        for exact, rough in _CASE_CLASSES.items():
-            rules = rules.replace(json.dumps(exact)[1:-1], json.dumps(rough)[1:-1])
-        pieces.pre_tokenizers = json.loads(rules)
-    added = {
-        i: Added(t.content, t.special, rstrip=t.content in stripping)
-        for i, t in source.added.items()
-    }
-    return replace(source, pieces=pieces, added=added)
-
-
 class TokenCheck:
     def __init__(self, encoder: SourceEncoder, file: RuntimeTokenizer) -> None:
         self.encoder, self.source, self.file = encoder, encoder.tokenizer, file
@@ -83,8 +50,10 @@ class TokenCheck:
         return [
             *self._vocabulary(),
             *self._ids(extra_text),
+            *self._chat_spaces(),
+            *type_findings(self.source, self.file),
             *self._wrapping(),
-            *self._stops(),
+            *GenerationCheck(self.source, self.file).findings(),
             *self._templates(),
         ]
 
@@ -121,11 +90,40 @@ class TokenCheck:
         yield from (extra_text or "")[:20_000].splitlines(keepends=True)
 
     @cached_property
+    def _chat_matches(self) -> dict[bool, bool]:
+        """For each add_space_prefix, whether a chat prompt gets the source's ids.
+
+        Empty unless the source has a Metaspace, which neither setting matches on every text.
+        """
+        chat = self.source.chat
+        if self.file.model != "llama" or self.source.pieces.prepend_scheme == "never" or not chat:
+            return {}
+        prompt, trial, matches = chat.sample_prompt(), copy.copy(self.file), {}
+        for prefix in (True, False):
+            trial.space_prefix = prefix
+            matches[prefix] = trial.encode(prompt) == self.encoder.encode(prompt)
+        return matches
+
+    def _chat_spaces(self) -> Iterator[Finding]:
+        matches, prefix = self._chat_matches, self.file.space_prefix
+        if matches and matches[not prefix] and not matches[prefix]:
+            yield Finding(
+                f"token ids differ in chat prompts, which {'gain' if prefix else 'lose'} spaces "
+                f"around their markers; set {PREFIX}add_space_prefix to {str(not prefix).lower()}"
+            )
+
+    @cached_property
     def _reachable(self) -> SourceEncoder:
-        within = _within_reach(
-            self.source,
-            self.file.stripping & {t.content for t in self.source.added.values() if t.rstrip},
-        )
+        source, file = self.source, self.file
+        prefix = source.pieces.adds_leading_space
+        if self._chat_matches and not self._chat_matches[True]:
+            prefix = file.space_prefix
+        within = within_reach(source, prefix, file.stripping)
+        for index, kind in file.special.forced_types.items():
+            if kind not in CUT_OUT:
+                within.added.pop(index, None)
+            elif index in source.texts:
+                within.added.setdefault(index, Added(source.texts[index]))
         if self.file.pre in ("gpt-4o", "llama4"):  # No name for this rule sets ignore_merges.
             within.pieces.ignore_merges = False
         return SourceEncoder(within)
@@ -144,6 +142,8 @@ class TokenCheck:
             example = f"in {text[:50]!r} the source has {ours} where llama.cpp has {theirs}"
             if got != self._reachable.encode(text):
                 keys = "pre" if self.file.model == "gpt2" else "scores, add_space_prefix"
+                if self.file.marks_start:
+                    keys = "metaspace.prepend_scheme"
                 yield Finding(f"token ids differ: {example}. Check {PREFIX}{keys} and token_type")
                 return
             unavoidable = unavoidable or example
@@ -172,28 +172,6 @@ class TokenCheck:
                 "file; check add_eos_token"
             )
 
-    def _stops(self) -> Iterator[Finding]:
-        source, file = self.source, self.file
-        spelled = set(spelled_stops(file.ids))
-        if lost := [index for index in source.stops if index not in file.stops]:
-            text = (
-                f"llama.cpp will not stop at {listing(map(self._name, lost))}, as the source does"
-            )
-            named = {file.header.count(PREFIX + key, -1) for key in STOP_KEYS}
-            is_full = len(named & set(source.stops)) == len(STOP_KEYS)
-            yield (
-                runtime_limit(f"{text}: it has room for three")
-                if is_full
-                else Finding(f"{text}; set {PREFIX}eos_token_id or eot_token_id")
-            )
-        # Stopping at a special or unused token is harmless; an ordinary one cuts replies short.
-        extra = file.stops - spelled - set(source.stops) - set(source.added)
-        if ordinary := sorted(extra & source.texts.keys()):
-            yield Finding(
-                "llama.cpp will stop at the ordinary token "
-                f"{listing(map(self._name, ordinary))}; check {PREFIX}eos_token_id"
-            )
-
     def _templates(self) -> Iterator[Finding]:
         header = self.file.header
         for name, text in self.source.templates.items():
@@ -204,6 +182,10 @@ class TokenCheck:
                 )
             elif _as_rendered(header.text(key)) != _as_rendered(text):
                 yield Finding(f"the chat template in {key} differs from the source's")
+        known = set(map(template_key, self.source.templates))
+        for key in header.checkpoint.metadata:
+            if (key == TEMPLATE or key.startswith(f"{TEMPLATE}.")) and key not in known:
+                yield runtime_limit(f"the source has no such template as {key}, to check it by")
         ours, theirs = self.source.chat, self.file.chat
         for role in ("bos", "eos") if ours and theirs else ():
             wanted, found = getattr(ours, role), getattr(theirs, role)

@@ -21,6 +21,9 @@ _KNOWN = {
     r"^general\.(tags|languages|datasets)$"
     r"|^tokenizer\.(chat_templates|ggml\.(tokens|merges))$": "[STRING]",
     r"^tokenizer\.(chat_template(\..*)?|ggml\.(model|pre))$|\.rope\.scaling\.type$": "STRING",
+    r"^general\.sampling\.sequence$|^tokenizer\.ggml\.metaspace\.prepend_scheme$": "STRING",
+    r"^tokenizer\.ggml\.suppress_tokens$": "[INT32]",
+    r"^tokenizer\.ggml\.(clean_spaces|dna_auto_tags|normalizer\.\w+)$": "BOOL",
     r"^tokenizer\.ggml\.(token_type|eos_token_ids)$|\.rope\.dimension_sections$": "[INT32]",
     r"^tokenizer\.ggml\.scores$": "[FLOAT32]",
     r"^tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces)$|\.(finetuned|causal)$": "BOOL",

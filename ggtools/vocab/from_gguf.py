@@ -7,7 +7,16 @@ from typing import Any
 from ggtools.errors import GGToolsError
 from ggtools.formats.folder import TEMPLATES_FOLDER
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import CUT_OUT, PREFIX, SPACE, STOP_KEYS, TEMPLATE, TokenType
+from ggtools.formats.sampling import read_sampling
+from ggtools.formats.tokens import (
+    CUT_OUT,
+    PREFIX,
+    SPACE,
+    STOP_KEYS,
+    SUPPRESSED,
+    TEMPLATE,
+    TokenType,
+)
 from ggtools.source.settings import Settings
 from ggtools.source.tokenizer import Added, SourceTokenizer
 from ggtools.source.tokenizer.encoding import tokenizer_json
@@ -16,6 +25,12 @@ from ggtools.vocab.splitting import BY_NAME
 from ggtools.vocab.to_gguf import ROLE_KEYS
 
 _FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+_GENERATION_NAMES = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+}
 
 
 def inexpressible(tokenizer: SourceTokenizer) -> dict[str, Any]:
@@ -25,7 +40,9 @@ def inexpressible(tokenizer: SourceTokenizer) -> dict[str, Any]:
         flag: [index for index, token in tokenizer.added.items() if asdict(token)[flag]]
         for flag in _FLAGS
     }
-    if pieces.sentencepiece is None:
+    if pieces.sentencepiece is None or (
+        pieces.pre_tokenizers and pieces.normalizers == [ESCAPE_SPACES]
+    ):
         kept |= {"normalizers": pieces.normalizers, "pre_tokenizers": pieces.pre_tokenizers}
         kept["ignore_merges"] = pieces.ignore_merges
     return kept
@@ -48,7 +65,7 @@ def _pieces(header: Header, ids: dict[str, int], types: list[int]) -> tuple[Piec
         ), True
     if model != "llama":
         raise GGToolsError(f"a tokenizer of model {model!r} cannot be written as a tokenizer.json")
-    scores = header.items(PREFIX + "scores", "FLOAT32", default=[0.0] * len(types))
+    scores = header.items(PREFIX + "scores", "FLOAT32", "INT32", default=[0.0] * len(types))
     if len(scores) != len(types):
         raise header.error(PREFIX + "scores", "does not have one score for each token")
     mergeable = {
@@ -93,6 +110,11 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
     tokenizer.stops = list(
         dict.fromkeys([*named({key: key for key in STOP_KEYS}).values(), *listed])
     )
+    end = header.count(PREFIX + "eot_token_id", len(tokens))
+    if end in tokenizer.added and tokenizer.added[end].special:
+        roles["eot"] = end
+    tokenizer.suppressed = header.items(SUPPRESSED, "INT32", default=[])
+    tokenizer.sampling = read_sampling(header.checkpoint.metadata)
     if pieces.byte_fallback and "unk" in roles:
         pieces.unknown = tokens[roles["unk"]]
     if "bos" in roles and header.flag(PREFIX + "add_bos_token", usual_bos):
@@ -104,6 +126,27 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
         if name != key and name.isascii() and name.replace("_", "").isalnum():
             tokenizer.templates[name] = header.text(key)
     return tokenizer
+
+
+def generation_settings(tokenizer: SourceTokenizer) -> dict[str, Any]:
+    """What generation_config.json holds besides the special tokens' ids."""
+    stated = tokenizer.sampling
+    settings: dict[str, Any] = {
+        theirs: stated[ours] for ours, theirs in _GENERATION_NAMES.items() if ours in stated
+    }
+    if settings.get("temperature", 1) <= 0:
+        settings = {"do_sample": False}
+    elif settings:
+        settings["do_sample"] = True
+    if settings.get("top_k", 0) < 0:
+        settings["top_k"] = 0
+    if settings.get("min_p") == 0:
+        del settings["min_p"]
+    if stated.get("penalty_repeat", 1) != 1:
+        settings["repetition_penalty"] = stated["penalty_repeat"]
+    if tokenizer.suppressed:
+        settings["suppress_tokens"] = tokenizer.suppressed
+    return settings
 
 
 def tokenizer_files(tokenizer: SourceTokenizer, context: int) -> dict[str, str]:

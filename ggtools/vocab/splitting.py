@@ -4,28 +4,29 @@ import json
 from dataclasses import dataclass
 
 from ggtools.errors import GGToolsError, listing
-from ggtools.source.tokenizer.pieces import QWEN2_SPLIT, Pieces, Step, byte_step, split_step
+from ggtools.source.tokenizer.pieces import (
+    LLAMA3_SPLIT,
+    QWEN2_SPLIT,
+    QWEN35_SPLIT,
+    TEKKEN_SPLIT,
+    Pieces,
+    Step,
+    byte_step,
+    cased_split,
+    split_step,
+)
 
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPELLED_OUT = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
-_LLAMA3 = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_QWEN35 = QWEN2_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _DEEPSEEK = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
 )
-
-
-def _cased(suffix: str, digits: str) -> str:
-    lead = r"[^\r\n\p{L}\p{N}]?"
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    words = f"{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}"
-    return words + f"|{digits}" + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ SPLITTINGS = (
     Splitting(
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone"), (_DIGIT, _GPT2)
     ),
-    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3"), (_LLAMA3,), ignore_merges=True),
-    Splitting(("dbrx", "smaug-bpe"), (_LLAMA3,)),
+    Splitting(("llama-bpe", "llama3", "llama-v3", "falcon3"), (LLAMA3_SPLIT,), ignore_merges=True),
+    Splitting(("dbrx", "smaug-bpe"), (LLAMA3_SPLIT,)),
     Splitting(("qwen2", "deepseek-r1-qwen", "stablelm2"), (QWEN2_SPLIT,)),
-    Splitting(("qwen35",), (_QWEN35,)),
-    Splitting(("tekken", "pixtral"), (_cased("", _DIGIT),), ignore_merges=True, approximate=True),
+    Splitting(("qwen35",), (QWEN35_SPLIT,)),
+    Splitting(("tekken", "pixtral"), (TEKKEN_SPLIT,), ignore_merges=True, approximate=True),
     Splitting(
-        ("gpt-4o", "llama4"), (_cased(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),), approximate=True
+        ("gpt-4o", "llama4"), (cased_split(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),), approximate=True
     ),
     Splitting(("deepseek-v3",), _DEEPSEEK),
 )

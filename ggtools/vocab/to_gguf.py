@@ -8,10 +8,13 @@ import numpy as np
 
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Metadata, Strings
+from ggtools.formats.sampling import sampling_keys
 from ggtools.formats.tokens import (
+    GEMMA4_SHOWN,
     PREFIX,
     SPACE,
     STOP_KEYS,
+    SUPPRESSED,
     TEMPLATE,
     TokenType,
     spelled_stops,
@@ -22,17 +25,35 @@ from ggtools.source.tokenizer.pieces import (
     ESCAPE_SPACES,
     PREPEND_SPACE,
     Step,
-    prepends_space,
     scores_by_merge,
 )
+from ggtools.source.tokenizer.reach import example, excerpt, short_texts, within_reach
+from ggtools.source.tokenizer.tokenizer import cutter
 from ggtools.vocab.splitting import recognise
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 ROLE_KEYS = {"bos": "bos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 _PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
 _PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
-# Gemma 4's parsers in llama.cpp look for these in the generated text.
-_GEMMA4_VISIBLE = re.compile(r'<\|?(channel|tool_call|tool_response)\|?>|<\|"\|>')
+
+
+def _wants_space_prefix(source: SourceTokenizer) -> bool:
+    """llama.cpp adds a space before every stretch of text or before none; a Metaspace chooses.
+
+    The setting that gets fewer stretches of a chat prompt wrong wins. metaspace.prepend_scheme
+    is no help: llama.cpp's SentencePiece ignores it.
+    """
+    scheme = source.pieces.prepend_scheme
+    if scheme == "never" or source.chat is None or PREPEND_SPACE in source.pieces.normalizers:
+        return source.pieces.adds_leading_space
+    markers = cutter({token.content for token in source.added.values()})
+    stretches = markers.split(source.chat.sample_prompt())[::2]
+    spaced = [
+        (scheme == "always" or position == 0) and not text.startswith(" ")
+        for position, text in enumerate(stretches)
+        if text
+    ]
+    return spaced.count(True) >= spaced.count(False)
 
 
 class Translation:
@@ -42,6 +63,8 @@ class Translation:
         self.source, self.pieces, self.rows = source, source.pieces, rows
         self.keys: Metadata = {}
         self.notes, self.differences = list(source.notes), list[str]()
+        self.space_prefix = self.pieces.byte_fallback and _wants_space_prefix(source)
+        self.stripping: set[str] = set()
         self._list_tokens()
         if self.pieces.byte_fallback:
             self._sentencepiece(architecture)
@@ -50,13 +73,23 @@ class Translation:
         self._set("tokens", Strings.of(self.tokens))
         self._set("token_type", self.types)
         self._special_tokens()
+        self._stop_tokens()
         self._templates()
+        self.keys |= sampling_keys(source.sampling)
+        if source.suppressed:
+            self.keys[SUPPRESSED] = np.array(source.suppressed, np.int32)
         self.name = self._settle_stripping(name)
         if self.differences:
             self.notes.append(
                 "llama.cpp will tokenize some texts differently, as it lacks: "
                 + "; ".join(self.differences)
+                + self._example()
             )
+
+    def _example(self) -> str:
+        texts = short_texts(self.source)
+        small = excerpt(self.source, texts)
+        return example(small, within_reach(small, self.space_prefix, self.stripping), texts)
 
     def _set(self, key: str, value: str | np.generic | np.ndarray | Strings) -> None:
         self.keys[PREFIX + key] = value
@@ -118,9 +151,14 @@ class Translation:
             at_spaces = step.get("type") == "Split" and step.get("pattern") == {"String": " "}
             if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
                 escapes = True
-                if prepends_space(step):
+                if self.space_prefix:
                     self.differences.append(
                         "Metaspace's rule for leading spaces (it always adds one)"
+                    )
+                elif self.pieces.adds_leading_space:
+                    self.differences.append(
+                        "Metaspace's rule for leading spaces (it adds none, to suit chat prompts; "
+                        "start a plain prompt with a space)"
                     )
                 if step.get("split", True) and any(SPACE in text[1:] for text in self.pieces.ids):
                     self.differences.append("splitting at spaces")
@@ -152,7 +190,7 @@ class Translation:
         if any(chr(int(text[3:5], 16)) not in ids or text >= "<0x80>" for text in absent):
             raise GGToolsError(f"llama.cpp needs every byte token, but lacks {listing(absent)}")
         self._check_space_rules()
-        prefix = self.pieces.adds_leading_space
+        prefix = self.space_prefix
         self.types[[ids[text] for text in BYTE_TOKENS if text not in absent]] = TokenType.BYTE
         if self.source.roles.get("unk", self.rows) < self.rows:
             self.types[self.source.roles["unk"]] = TokenType.UNKNOWN
@@ -173,7 +211,7 @@ class Translation:
             self._set("model", "gemma4")
             self._set("merges", Strings.of(self.pieces.merges))
             for index, token in self.added.items():
-                if _GEMMA4_VISIBLE.fullmatch(token.content):
+                if GEMMA4_SHOWN.fullmatch(token.content):
                     self.types[index] = TokenType.USER_DEFINED
             if not self.source.before:
                 self.differences.append("a way to leave out Gemma 4's BOS")
@@ -185,10 +223,9 @@ class Translation:
     def _special_tokens(self) -> None:
         source = self.source
         roles = {role: index for role, index in source.roles.items() if index < self.rows}
-        stops = list(source.stops)
         if (
             len(source.before) > 1
-            or source.after not in ([], stops[:1])
+            or source.after not in ([], source.stops[:1])
             or any(i not in source.texts for i in source.before)
         ):
             ids = listing(source.before + source.after)
@@ -203,6 +240,8 @@ class Translation:
         self._set("add_bos_token", np.bool_(source.before != []))
         self._set("add_eos_token", np.bool_(source.after != []))
 
+    def _stop_tokens(self) -> None:
+        source, stops = self.source, self.source.stops
         if not stops:
             # Left unset, llama.cpp would stop at some ordinary token: 11, or 2.
             spare = np.flatnonzero(np.isin(self.types, (TokenType.UNUSED, TokenType.CONTROL)))
@@ -214,12 +253,19 @@ class Translation:
             self._set(STOP_KEYS[0], np.uint32(spare[-1]))
             return
         spelled = spelled_stops(source.ids)
-        named = stops[:1] + [index for index in stops[1:] if index not in spelled]
+        dependable = spelled_stops(source.ids, in_every_build=True)
+        others = [index for index in stops[1:] if index not in dependable]
+        others.sort(key=lambda index: index in spelled)
+        # The tokenizer's eot_token gets its own key, unless a stop token needs the room.
+        if (end := source.roles.get("eot", self.rows)) < self.rows:
+            rest = [index for index in others if index != end]
+            others = [end, *rest] if len(rest) <= 1 else others
+        named = stops[:1] + others
         for key, index in zip(STOP_KEYS, named, strict=False):
             self._set(key, np.uint32(index))
         if len(stops) > 1:
             self._set("eos_token_ids", np.array(stops, np.int32))  # Ollama's key.
-        if lost := named[len(STOP_KEYS) :]:
+        if lost := [index for index in named[len(STOP_KEYS) :] if index not in spelled]:
             texts = listing(source.texts[index] for index in lost)
             self.notes.append(
                 f"llama.cpp has room for three stop tokens, and will not stop at {texts}"
@@ -242,6 +288,7 @@ class Translation:
             if flagged := [token.content for token in tokens if getattr(token, flag)]:
                 self.differences.append(f"{flag} on {listing(flagged, 3)}")
         if like_phi3:
+            self.stripping = stripping
             return name if _PHI3_NAME.search(name) else f"{name} (Phi-3)"
         return _PHI3_NAME.sub(r"\1 3", name)
 

@@ -2,11 +2,14 @@
 
 import io
 import json
+import re
+import subprocess
 
 import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from ggtools.checks.tokens import HARD_TEXTS
+from tests.support import oracles
 from tests.support.places import ROOT
 
 CORPUS = [
@@ -91,11 +94,11 @@ def save_sentencepiece(folder, size=512, prefix=True, with_model=True, with_json
 def _as_tokenizer_json(processor, prefix):
     from tokenizers import normalizers
 
-    from tests.support.oracles import library
-
     vocabulary = {processor.id_to_piece(i): i for i in range(len(processor))}
     scores = {piece: processor.get_score(i) for piece, i in vocabulary.items()}
-    merges = library("transformers.tokenization_utils_base").generate_merges(vocabulary, scores)
+    merges = oracles.library("transformers.tokenization_utils_base").generate_merges(
+        vocabulary, scores
+    )
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * prefix, normalizers.Replace(" ", "▁")]
@@ -113,3 +116,29 @@ def source_ids(folder, text, special=False):
         .encode(text, add_special_tokens=special)
         .ids
     )
+
+
+def add_tokens(folder, *tokens):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def ids_and_stops(model, text="a"):
+    """What llama.cpp makes of a file, or None if it does not load it."""
+    command = [oracles.program("llama-tokenize"), "-m", model, "--stdin", "--ids", "-v"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        # It drops its pending log on exit, so it gets the text only once the stops are read.
+        log = b""
+        for line in process.stderr:
+            log += line
+            if b"max token length" in line:
+                break
+        ids, _ = process.communicate(text.encode())
+    stops = set(map(int, re.findall(rb"EOG token += (\d+)", log)))
+    return None if process.returncode else (ids, stops)
+
+
+def end_of_generation(model):
+    return ids_and_stops(model)[1]

@@ -7,16 +7,11 @@ from functools import cached_property
 
 from ggtools.chat import ChatTemplate
 from ggtools.errors import GGToolsError
+from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import (
-    CUT_OUT,
-    PREFIX,
-    SPACE,
-    STOP_KEYS,
-    TEMPLATE,
-    TokenType,
-    spelled_stops,
-)
+from ggtools.formats.sampling import read_sampling
+from ggtools.formats.tokens import CUT_OUT, PREFIX, SPACE, SUPPRESSED, TEMPLATE, TokenType
+from ggtools.model.from_gguf.special_tokens import SpecialTokens
 from ggtools.model.from_gguf.splitting import RULES, Rule, UnknownSplittingError
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -24,6 +19,18 @@ _BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + n) for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 _LETTER_BYTES = {letter: byte for byte, letter in _BYTE_LETTERS.items()}
+_BLANKS = " \t\n\r\f\v"
+# Read for every tokenizer, so a wrong type stops the load. They change none of our models' ids.
+_IDLE_FLAGS = (
+    "add_sep_token",
+    "clean_spaces",
+    "dna_auto_tags",
+    "normalizer.lowercase",
+    "normalizer.nfc",
+    "normalizer.strip_accents",
+    "remove_extra_whitespaces",
+)
+_SCHEME = PREFIX + "metaspace.prepend_scheme"
 
 
 def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
@@ -66,53 +73,75 @@ class RuntimeTokenizer:
             raise GGToolsError(
                 f"the file's tokenizer model is {self.model!r}, which ggtools cannot run"
             )
-        self.texts: list[str] = header.items(PREFIX + "tokens", "STRING")
+        self._read_tokens()
+        self._read_rules()
+        self._read_special_tokens()
+        self._read_stripping()
+        listed = header.items(SUPPRESSED, "INT32", default=[])
+        self.suppressed = {index for index in listed if 0 <= index < len(self.texts)}
+        self.sampling = read_sampling(header.checkpoint.metadata)
+
+    def _read_tokens(self) -> None:
+        stored = self.header.items(PREFIX + "tokens", "STRING")
+        self.texts: list[str] = [text or f"[EMPTY_{i}]" for i, text in enumerate(stored)]
         self.ids = {text: index for index, text in enumerate(self.texts)}
         if len(self.ids) < len(self.texts):
-            raise header.error(PREFIX + "tokens", "holds a token twice")
-        self.types = self._per_token("token_type", "INT32", TokenType.NORMAL)
-        self.scores = self._per_token("scores", "FLOAT32", 0)
-        if self.model != "llama" and PREFIX + "merges" not in header:
-            raise header.error(PREFIX + "merges", "is missing")
-        self.pre = header.text(PREFIX + "pre", "default") if self.model == "gpt2" else ""
-        self.space_prefix = self.model == "llama" and header.flag(PREFIX + "add_space_prefix", True)
+            raise self.header.error(PREFIX + "tokens", "holds a token twice")
+        self.types = self._per_token("token_type", TokenType.NORMAL, "INT32")
+        self.scores = self._per_token("scores", 0, "FLOAT32", "INT32")
 
-        bos, eos = {"gpt2": (11, 11), "llama": (1, 2), "gemma4": (-1, -1)}[self.model]
-        self.bos, self.eos = self._id("bos_token_id", bos), self._id("eos_token_id", eos)
+    def _per_token(self, key: str, default: int, *kinds: str) -> list[float]:
+        count = len(self.texts)
+        values = self.header.items(PREFIX + key, *kinds, default=[default] * count)
+        if len(values) < count:
+            raise self.header.error(PREFIX + key, f"has {len(values)} items for {count} tokens")
+        return values[:count]
+
+    def _read_rules(self) -> None:
+        header = self.header
+        if self.model != "llama":
+            key = PREFIX + "merges"
+            if not isinstance(header.checkpoint.metadata.get(key), Strings):
+                header.items(key, "STRING")  # Raises. Sound merges are decoded only when needed.
+        pre = header.text(PREFIX + "pre", "") or "default"
+        self.pre = pre if self.model == "gpt2" else ""
+        self.space_prefix = header.flag(PREFIX + "add_space_prefix", True) and self.model == "llama"
+        scheme = header.text(_SCHEME, "never")
+        if scheme not in ("never", "first") and (scheme, self.model) != ("always", "llama"):
+            raise header.error(_SCHEME, f"is {scheme!r}, which this tokenizer model does not take")
+        self.marks_start = scheme == "first" and self.model != "llama"
+        for name in _IDLE_FLAGS:
+            header.flag(PREFIX + name, False)
+        header.count(PREFIX + "token_type_count", 0)
+
+    def _read_special_tokens(self) -> None:
+        header = self.header
+        self.special = SpecialTokens(header, self.model, self.ids)
+        self.bos = self.special.roles.get("bos", -1)
+        self.eos = self.special.roles.get("eos", -1)
+        self.stops = self.special.stops
         usual = self.model != "gpt2" or (self.pre in RULES and self.rule.whole_words)
         adds_bos = header.flag(PREFIX + "add_bos_token", usual) or self.model == "gemma4"
         self.before = [self.bos] if adds_bos and self.bos >= 0 else []
         self.after = [self.eos] if header.flag(PREFIX + "add_eos_token", False) else []
-        named = {self.eos, *(self._id(key, -1) for key in STOP_KEYS)} - {-1}
-        self.stops = named | set(spelled_stops(self.ids))
-
-        self.stripping: set[str] = set()
-        cut = {
-            text
-            for text, kind in zip(self.texts, self.types, strict=True)
-            if kind in CUT_OUT and text
-        }
-        cut |= {self.texts[index] for index in spelled_stops(self.ids)}
-        if re.search("phi-?3", header.text("general.name", "").lower()):
-            plain = {"<unk>", "<s>", "<|endoftext|>"}
-            if not self.ids.keys() >= plain | {"</s>"}:
-                raise header.error(
-                    "general.name", "makes llama.cpp expect Phi-3's tokens, which are absent"
-                )
-            self.stripping = cut - plain
+        forced = self.special.forced_types
+        cut = [self.texts[i] for i, kind in enumerate(self.types) if forced.get(i, kind) in CUT_OUT]
         self.cut = sorted(cut, key=lambda text: (-len(text.encode(errors="replace")), text))
 
-    def _per_token(self, key: str, kind: str, default: int) -> list[float]:
-        values = self.header.items(PREFIX + key, kind, default=[default] * len(self.texts))
-        if len(values) != len(self.texts):
-            raise self.header.error(
-                PREFIX + key, f"has {len(values)} items for {len(self.texts)} tokens"
-            )
-        return values
-
-    def _id(self, key: str, default: int) -> int:
-        index = self.header.count(PREFIX + key, default)
-        return next((each for each in (index, default) if each < len(self.texts)), -1)
+    def _read_stripping(self) -> None:
+        """No key says which tokens swallow the spaces beside them: the model's name does."""
+        name = self.header.text("general.name", "").lower()
+        self.stripping: set[str] = set()
+        self.stripping_before: set[str] = set()
+        if re.search("phi-?3", name):
+            plain = {"<unk>", "<s>", "<|endoftext|>"}
+            if not self.ids.keys() >= plain | {"</s>"}:
+                raise self.header.error(
+                    "general.name", "makes llama.cpp expect Phi-3's tokens, which are absent"
+                )
+            self.stripping = set(self.cut) - plain
+        elif "modern-bert" in name:
+            self.stripping_before = {"[MASK]"}
 
     @property
     def chat(self) -> ChatTemplate | None:
@@ -146,11 +175,13 @@ class RuntimeTokenizer:
         if isinstance(fragment, int):
             yield fragment
             return
-        first, *rest = fragment.split(token)
-        yield first
-        for part in rest:
+        parts = fragment.split(token)
+        if token in self.stripping_before:
+            parts[:-1] = [part.rstrip(_BLANKS) for part in parts[:-1]]
+        yield parts[0]
+        for part in parts[1:]:
             yield self.ids[token]
-            yield part.lstrip(" \t\n\r\f\v") if token in self.stripping else part
+            yield part.lstrip(_BLANKS) if token in self.stripping else part
 
     def _with_bytes(self, symbols: list[str]) -> Iterator[int]:
         for symbol in symbols:
@@ -188,12 +219,15 @@ class RuntimeTokenizer:
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
-        for fragment in self._fragments(text):
-            ids += (
-                [fragment]
-                if isinstance(fragment, int)
-                else self._with_bytes(self._symbols(fragment))
-            )
+        fragments = self._fragments(text)
+        if self.marks_start and fragments and isinstance(first := fragments[0], str):
+            marks = (SPACE, " ") if self.model == "gemma4" else SPACE
+            fragments[0] = first if first.startswith(marks) else SPACE + first
+        for fragment in fragments:
+            if isinstance(fragment, int):
+                ids.append(fragment)
+            else:
+                ids += self._with_bytes(self._symbols(fragment))
         return ids
 
     def _bytes(self, index: int) -> bytes:

@@ -1,15 +1,14 @@
 """Runs a source tokenizer with its own library. This is the judge of token ids."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.tokens import SPACE
-from ggtools.source.tokenizer.pieces import Step, byte_step
-from ggtools.source.tokenizer.reading import SourceTokenizer
+from ggtools.source.tokenizer.pieces import PREPEND_SPACE, Step, byte_step
+from ggtools.source.tokenizer.tokenizer import SourceTokenizer, cutter
 
 
 def _sequence(steps: Sequence[Step], members: str) -> Step | None:
@@ -76,6 +75,7 @@ class SourceEncoder:
     def __init__(self, tokenizer: SourceTokenizer) -> None:
         self.tokenizer, self.before, self.chat = tokenizer, tokenizer.before, tokenizer.chat
         self.stops = set(tokenizer.stops)
+        self.suppressed = set(tokenizer.suppressed)
         self._library: Any
         try:
             if tokenizer.pieces.sentencepiece is None:
@@ -92,18 +92,30 @@ class SourceEncoder:
             raise GGToolsError(f"the source's tokenizer does not load: {error}") from None
         # SentencePiece itself matches its user-defined pieces; the rest are cut out first.
         own = {e["content"] for e in tokenizer.pieces.added if not e.get("special")}
-        cut = sorted({t.content for t in tokenizer.added.values()} - own, key=len, reverse=True)
-        self._cutter = re.compile(f"({'|'.join(map(re.escape, cut)) or '(?!)'})")
+        self._cutter = cutter({t.content for t in tokenizer.added.values()} - own)
+
+    def _spaced(self, part: str, is_first: bool) -> str:
+        """A stretch between special tokens, as SentencePiece is to see it."""
+        pieces = self.tokenizer.pieces
+        if pieces.prepend_scheme == "first":
+            adds = is_first and not part.startswith(" ")
+        else:
+            adds = PREPEND_SPACE in pieces.normalizers
+        return f" {part}" if adds and part else part
 
     def encode(self, text: str) -> list[int]:
         if self.tokenizer.pieces.sentencepiece is None:
             return list(self._library.encode(text, add_special_tokens=False).ids)
         ids: list[int] = []
         for position, part in enumerate(self._cutter.split(text)):
-            ids += [self.tokenizer.ids[part]] if position % 2 else self._library.encode(part)
+            if position % 2:
+                ids.append(self.tokenizer.ids[part])
+            else:
+                ids += self._library.encode(self._spaced(part, position == 0))
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer.pieces.sentencepiece is None:
             return str(self._library.decode(list(ids), skip_special_tokens=False))
-        return str(self._library.decode_pieces([self.tokenizer.texts.get(i, "") for i in ids]))
+        text = str(self._library.decode_pieces([self.tokenizer.texts.get(i, "") for i in ids]))
+        return text.removeprefix(" ") if self.tokenizer.pieces.adds_leading_space else text

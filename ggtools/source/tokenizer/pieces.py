@@ -13,6 +13,22 @@ QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35_SPLIT = QWEN2_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
+LLAMA3_SPLIT = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def cased_split(suffix: str, digits: str) -> str:
+    """A pattern that starts a new word at a capital."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    words = f"{lead}{UPPER}*{LOWER}+{suffix}|{lead}{UPPER}+{LOWER}*{suffix}"
+    return words + f"|{digits}" + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+TEKKEN_SPLIT = cased_split("", r"\p{N}")
 ESCAPE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 MAX_STEPS = 64
@@ -40,13 +56,20 @@ class Pieces:
     @property
     def adds_leading_space(self) -> bool:
         """Whether a SentencePiece-style tokenizer puts a space before a text."""
-        return PREPEND_SPACE in self.normalizers or any(map(prepends_space, self.pre_tokenizers))
+        return PREPEND_SPACE in self.normalizers or self.prepend_scheme != "never"
+
+    @property
+    def prepend_scheme(self) -> str:
+        """Where a Metaspace adds a missing space: "first", "always" (after any token), "never"."""
+        for step in self.pre_tokenizers:
+            if step.get("type") == "Metaspace":
+                older = "always" if step.get("add_prefix_space", True) else "never"
+                return str(step.get("prepend_scheme", older))
+        return "never"
 
 
-def prepends_space(step: Step) -> bool:
-    """Whether a pre-tokenizer is a Metaspace that adds a space, in its newer or older spelling."""
-    usual = "always" if step.get("add_prefix_space", True) else "never"
-    return step.get("type") == "Metaspace" and step.get("prepend_scheme", usual) != "never"
+def metaspace_step(scheme: str) -> Step:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
 
 
 def split_step(pattern: str) -> Step:
@@ -141,6 +164,8 @@ def _from_sentencepiece(folder: Folder, config: Settings) -> Pieces:
     rules, kinds = proto.normalizer_spec, proto.SentencePiece
     rules.add_dummy_prefix = config.flag("add_prefix_space", rules.add_dummy_prefix)
     normalizers: list[Step] = [PREPEND_SPACE] * rules.add_dummy_prefix + [ESCAPE_SPACES]
+    if not rules.remove_extra_whitespaces:  # Else it would remove the encoder's space.
+        rules.add_dummy_prefix = False  # The encoder adds it, where the steps say.
     if rules.precompiled_charsmap:
         normalizers.append({"type": rules.name or "custom"})
     if rules.remove_extra_whitespaces:
@@ -171,9 +196,10 @@ def _from_vocab_and_merges(folder: Folder, config: Settings, model_type: str) ->
         pieces.pre_tokenizers = [
             byte_step(True) | {"add_prefix_space": config.flag("add_prefix_space")}
         ]
-    elif name.startswith(("qwen2", "qwen3")) and not name.startswith("qwen3_5"):
+    elif name.startswith(("qwen2", "qwen3")):
+        pattern = QWEN35_SPLIT if name.startswith("qwen3_5") else QWEN2_SPLIT
         pieces.normalizers = [{"type": "NFC"}]
-        pieces.pre_tokenizers = [split_step(QWEN2_SPLIT), byte_step(False)]
+        pieces.pre_tokenizers = [split_step(pattern), byte_step(False)]
     else:
         raise config.error(
             "tokenizer_class", "whose splitting rule is unknown; add a tokenizer.json"

@@ -2,62 +2,24 @@
 
 import contextlib
 import re
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 
-from ggtools.chat import ChatTemplate, turns
+from ggtools.chat import turns
 from ggtools.errors import GGToolsError
-from ggtools.formats.folder import TEMPLATES_FOLDER, Folder
+from ggtools.formats.folder import Folder
 from ggtools.formats.tokens import spelled_stops
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
+from ggtools.source.tokenizer.classes import corrected, unfollowed
+from ggtools.source.tokenizer.generation import read_sampling
 from ggtools.source.tokenizer.pieces import Pieces, read_pieces
+from ggtools.source.tokenizer.reach import example, excerpt, short_texts
+from ggtools.source.tokenizer.templates import read_templates
+from ggtools.source.tokenizer.tokenizer import Added, SourceTokenizer
 
 ROLES = ("bos", "eos", "unk", "pad")
-
-
-@dataclass(frozen=True)
-class Added:
-    """A token that is cut out of a text whole, before any merging."""
-
-    content: str
-    special: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
-    single_word: bool = False
-    normalized: bool = False
-
-
-@dataclass
-class SourceTokenizer:
-    pieces: Pieces
-    added: dict[int, Added] = field(default_factory=dict)
-    roles: dict[str, int] = field(default_factory=dict)
-    stops: list[int] = field(default_factory=list)
-    before: list[int] = field(default_factory=list)
-    """The ids put in front of every text."""
-    after: list[int] = field(default_factory=list)
-    disputed_bos: bool = False
-    """add_bos_token contradicts tokenizer.json. transformers 4 often obeyed it; 5 does not."""
-    templates: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    @cached_property
-    def texts(self) -> dict[int, str]:
-        """Each token by id. Read it only once `added` is complete."""
-        texts = {index: text for text, index in self.pieces.ids.items()}
-        return texts | {index: token.content for index, token in self.added.items()}
-
-    @cached_property
-    def ids(self) -> dict[str, int]:
-        return {text: index for index, text in self.texts.items()}
-
-    @property
-    def chat(self) -> ChatTemplate | None:
-        ends = (self.texts.get(self.roles.get(role, -1), "") for role in ("bos", "eos"))
-        return (
-            ChatTemplate(self.templates["default"], *ends) if "default" in self.templates else None
-        )
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_GENERATION = "generation_config.json"
 
 
 def _added(entry: Settings) -> Added:
@@ -115,6 +77,10 @@ def _read_roles(tokenizer: SourceTokenizer, named: dict[str, object]) -> None:
     for role in ROLES:
         if text := _content(named.get(f"{role}_token")):
             tokenizer.roles[role] = _mark_special(tokenizer, text)
+    if end := _content(named.get("eot_token")):
+        is_added = any(token.content == end for token in tokenizer.added.values())
+        if is_added or end in tokenizer.pieces.ids:  # The model cannot write a new one.
+            tokenizer.roles["eot"] = _mark_special(tokenizer, end)
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = named.get(key)
         items = list(extra.values()) if isinstance(extra, dict) else extra
@@ -131,12 +97,22 @@ def _listed_ids(settings: Settings, key: str) -> list[int]:
     return [settings.count(key, least=-100)]  # Some configs write -1 for "none".
 
 
-def _read_stops(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> None:
+def _read_generation(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> None:
     model = Settings(
         {**config.stated, **{k: v for k, v in config.outer.values.items() if v is not None}},
         config.origin,
     )
-    generation = Settings(folder.json("generation_config.json"), "generation_config.json")
+    generation = Settings(folder.json(_GENERATION), _GENERATION)
+    _read_stops(tokenizer, generation, model)
+    # Older config.json files list every default, so only do_sample shows a choice there.
+    if _GENERATION not in folder and model.values.get("do_sample") is True:
+        generation = model
+    tokenizer.sampling = read_sampling(generation, config.context, tokenizer.notes)
+    barred = generation.items("suppress_tokens", int)
+    tokenizer.suppressed = sorted({index for index in barred if 0 <= index < config.vocab})
+
+
+def _read_stops(tokenizer: SourceTokenizer, generation: Settings, model: Settings) -> None:
     # generate() reads config.json only where generation_config.json is silent.
     listed = _listed_ids(generation if generation.has("eos_token_id") else model, "eos_token_id")
     if absent := [index for index in listed if index not in tokenizer.texts]:
@@ -144,6 +120,10 @@ def _read_stops(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> N
     roles, texts = tokenizer.roles, tokenizer.texts
     stops = [roles["eos"]] if "eos" in roles else []
     tokenizer.stops = list(dict.fromkeys(stops + [i for i in listed if i in texts]))
+    with contextlib.suppress(GGToolsError):  # It may be malformed where it is overridden.
+        tokenizer.other_ends = list(_listed_ids(model, "eos_token_id"))
+    if "eot" in roles:
+        tokenizer.other_ends.append(roles["eot"])
     for role in ("bos", "pad"):
         for index in _listed_ids(model, f"{role}_token_id")[:1]:
             if index in texts:
@@ -152,7 +132,7 @@ def _read_stops(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> N
         roles.setdefault("unk", tokenizer.ids[str(tokenizer.pieces.unknown)])
     if (end := _end_of_turn(tokenizer)) is not None:
         tokenizer.stops.append(end)
-    tokenizer.stops = tokenizer.stops or spelled_stops(tokenizer.ids)[:1]
+    tokenizer.stops = tokenizer.stops or spelled_stops(tokenizer.ids, in_every_build=True)[:1]
     if tokenizer.stops:
         roles.setdefault("eos", tokenizer.stops[0])
 
@@ -160,7 +140,8 @@ def _read_stops(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> N
 def _end_of_turn(tokenizer: SourceTokenizer) -> int | None:
     """The special token with which the template ends a reply, if no stop token is there."""
     chat, texts = tokenizer.chat, tokenizer.texts
-    stops = [texts[index] for index in (*tokenizer.stops, *spelled_stops(tokenizer.ids))]
+    spelled = spelled_stops(tokenizer.ids, in_every_build=True)
+    stops = [texts[index] for index in (*tokenizer.stops, *spelled)]
     if chat is None or any(text in chat.text for text in (*stops, "eos_token")):
         return None
     with contextlib.suppress(GGToolsError):
@@ -205,34 +186,38 @@ def _read_wrapping(tokenizer: SourceTokenizer, config: Settings) -> None:
         )
 
 
-def _read_templates(folder: Folder, config: Settings) -> dict[str, str]:
-    templates = {}
-    for name in folder.names:
-        if name.startswith(f"{TEMPLATES_FOLDER}/") and name.endswith(".jinja"):
-            templates[name[len(TEMPLATES_FOLDER) + 1 : -len(".jinja")]] = folder.open(name).text()
-    if "chat_template.jinja" in folder:
-        return {"default": folder.open("chat_template.jinja").text()} | templates
-    holder = Settings(folder.json("chat_template.json"), "chat_template.json")
-    holder = holder if holder.has("chat_template") else config
-    stated = holder.values.get("chat_template") or {}
-    if isinstance(stated, list):
-        stated = {
-            str(e.get("name")): e.get("template") for e in holder.items("chat_template", dict)
-        }
-    stated = stated if isinstance(stated, dict) else {"default": stated}
-    if not all(isinstance(text, str) for text in stated.values()):
-        raise holder.error("chat_template", "but must be a template or a list of named ones")
-    return stated | templates
+def _example_against(tokenizer: SourceTokenizer, other: Pieces) -> str:
+    texts = short_texts(tokenizer)
+    small = excerpt(tokenizer, texts)
+    other = replace(other, ids=small.pieces.ids, merges=small.pieces.merges)
+    return example(small, replace(small, pieces=other), texts)
+
+
+def _correct_rules(tokenizer: SourceTokenizer, config: Settings, model: Config) -> None:
+    pieces, authority = corrected(tokenizer.pieces, config, model)
+    if pieces.post_processors is None:  # There is no tokenizer.json to disagree with.
+        tokenizer.pieces = pieces
+    elif pieces is not tokenizer.pieces:
+        shown = _example_against(tokenizer, pieces)
+        tokenizer.notes.append(f"text is split as {authority} says, not as tokenizer.json{shown}")
+        tokenizer.pieces = pieces
+    elif (imposed := unfollowed(pieces, config, model)) and (
+        shown := _example_against(tokenizer, imposed)
+    ):
+        tokenizer.notes.append(
+            f"text is split as tokenizer.json says, which transformers 5 overrides{shown}"
+        )
 
 
 def read_tokenizer(
     model_folder: Folder, model: Config, adapter: Folder | None = None
 ) -> SourceTokenizer:
-    """The model's tokenizer, unless an adapter brings its own."""
-    folder = model_folder
-    if adapter and any(n in adapter for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        folder = adapter
-    config = Settings(folder.json("tokenizer_config.json"), "tokenizer_config.json")
+    """The model's tokenizer. Whatever part of one an adapter brings comes first."""
+    folder = adapter if adapter and any(n in adapter for n in _VOCABULARIES) else model_folder
+    values = folder.json("tokenizer_config.json")
+    if adapter and folder is not adapter:
+        values |= adapter.json("tokenizer_config.json")
+    config = Settings(values, "tokenizer_config.json")
     tokenizer = SourceTokenizer(read_pieces(folder, config, model.model_type))
     _read_added(tokenizer, folder, config)
     # transformers reads the older special_tokens_map.json only without added_tokens_decoder.
@@ -241,7 +226,10 @@ def read_tokenizer(
     _read_roles(
         tokenizer, legacy | stated if config.has("added_tokens_decoder") else stated | legacy
     )
-    tokenizer.templates = _read_templates(folder, config)
-    _read_stops(tokenizer, folder if "generation_config.json" in folder else model_folder, model)
+    _correct_rules(tokenizer, config, model)
+    tokenizer.templates = read_templates(model_folder, adapter, tokenizer.notes)
+    _read_generation(
+        tokenizer, adapter if adapter and _GENERATION in adapter else model_folder, model
+    )
     _read_wrapping(tokenizer, config)
     return tokenizer

@@ -12,7 +12,7 @@ import pytest
 import ggtools
 from ggtools.chat import turns
 from tests.support import oracles
-from tests.support.files import assert_refused, cli
+from tests.support.files import assert_refused, change_json, cli
 from tests.support.tokenizers_ import save_byte_level
 
 TEMPLATES = {
@@ -146,3 +146,22 @@ def test_a_template_that_cannot_be_reproduced_is_refused(sample, out):
     )
     ggtools.convert(sample, out)
     assert_refused(cli("modelfile", out), "cannot be reproduced")
+
+
+def test_ollama_gets_the_models_sampling_settings(ollama, sample, out):
+    settings = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.05}
+    change_json(sample / "generation_config.json", do_sample=True, suppress_tokens=[7], **settings)
+    ggtools.convert(sample, out, "q8_0")
+    assert "suppress_tokens" in " ".join(ggtools.modelfile(out).notes)
+    ollama.create("sampled", out)
+    lines = ollama.call("show", {"model": "sampled"})["parameters"].splitlines()
+    context = json.loads((sample / "config.json").read_text())["max_position_embeddings"]
+    assert {k: float(v) for k, v in map(str.split, lines) if k != "stop"} == {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 0.9,
+        "min_p": 0,
+        "repeat_penalty": 1.05,
+        "repeat_last_n": context,
+    }
+    assert ollama.chat("sampled", turns("Hi"))["done"]

@@ -1,8 +1,9 @@
 """`ggtools generate`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -43,6 +44,34 @@ class Generation:
     """"stop token", "max tokens" or "context"."""
 
 
+def _whole(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise GGToolsError(f"{name} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _checked_prompt(prompt: object) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    # Bytes would pass for ids, and sets and mappings have no order of tokens.
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Set | Mapping):
+        raise GGToolsError(f"the prompt must be a text or token ids, not {type(prompt).__name__}")
+    return [_whole("a token id", index) for index in prompt]
+
+
+def _check_settings(
+    chat: object, temperature: object, seed: object, max_tokens: object, top: object
+) -> None:
+    if not isinstance(chat, bool | np.bool_):
+        raise GGToolsError(f"chat must be True or False, not {chat!r}")
+    if not isinstance(temperature, Real) or isinstance(temperature, bool):
+        raise GGToolsError(f"temperature must be a number, not {temperature!r}")
+    counts = {"max_tokens": max_tokens, "top": top, "seed": 0 if seed is None else seed}
+    least = min(_whole(name, value) for name, value in counts.items())
+    if not 0 <= float(temperature) < math.inf or least < 0:
+        raise GGToolsError("temperature, seed, max tokens and top must not be negative")
+
+
 def _prompt_ids(prompt: str | Sequence[int], chat: bool, tokenizer: Tokenizer | None) -> list[int]:
     if not isinstance(prompt, str):
         if chat:
@@ -72,10 +101,10 @@ def generate(
 ) -> Generation:
     """Continue a text or a list of ids with the verifier's forward pass. Greedy at temperature 0.
 
-    `on_text` receives the text as it grows.
+    The model's suppressed tokens are never chosen. `on_text` receives the text as it grows.
     """
-    if not 0 <= temperature < math.inf or min(max_tokens, top, seed or 0) < 0:
-        raise GGToolsError("temperature, seed, max tokens and top must not be negative")
+    _check_settings(chat, temperature, seed, max_tokens, top)
+    prompt = _checked_prompt(prompt)
     opened, threads = open_runnable(model, lora), thread_count(threads)
     network, tokenizer = opened.model, opened.tokenizer
     given = _prompt_ids(prompt, chat, tokenizer)
@@ -103,6 +132,7 @@ def generate(
     ids: list[int] = []
     steps: list[Step] = []
     cache: dict[object, object] = {}
+    suppressed = list(tokenizer.suppressed) if tokenizer else []
     random = np.random.default_rng(seed)
     ended_by, text, shown = "max tokens", text_of([]), 0
     with computing():
@@ -116,7 +146,9 @@ def generate(
             if not np.isfinite(logits).all():
                 raise GGToolsError("the model's logits are not finite; try `ggtools dump --stats`")
             noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
-            ids.append(int(np.argmax(logits + noise)))
+            scores = logits + noise
+            scores[[index for index in suppressed if index < len(scores)]] = -np.inf
+            ids.append(int(np.argmax(scores)))
             steps.append(describe(logits, ids[-1]))
             if tokenizer and ids[-1] in tokenizer.stops:
                 ended_by = "stop token"

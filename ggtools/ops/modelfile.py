@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggtools.chat import ChatTemplate, turns
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
+from ggtools.formats.tokens import SUPPRESSED
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.ops.written import write_all
 from ggtools.pipeline.execute import Workers
@@ -22,6 +23,15 @@ from ggtools.pipeline.plan import Output
 
 _MARK = "\ue000"
 _PLAIN = re.compile(r'[^"\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*')
+# Ollama's name for each of the general.sampling keys that it has a parameter for.
+_PARAMETERS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
 
 
 @dataclass(frozen=True)
@@ -127,6 +137,18 @@ def _caveats(template: ChatTemplate, frame: _Frame) -> list[str]:
     return [note for applies, note in caveats if applies]
 
 
+def _sampling_lines(tokenizer: RuntimeTokenizer, notes: list[str]) -> list[str]:
+    stated = tokenizer.sampling
+    lost = [f"general.sampling.{name}" for name in stated if name not in _PARAMETERS]
+    if tokenizer.suppressed:
+        lost.append(SUPPRESSED)
+    if lost:
+        notes.append(f"a Modelfile has no parameter for {listing(lost)}")
+    return [
+        f"PARAMETER {_PARAMETERS[n]} {value}" for n, value in stated.items() if n in _PARAMETERS
+    ]
+
+
 def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = False) -> Modelfile:
     """Describe a GGUF file to Ollama. With `output`, also save the text."""
     header = Header(open_gguf(model))
@@ -150,6 +172,7 @@ def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = Fa
     else:
         notes = ["the model has no chat template, so prompts are passed as they are"]
         lines.append('TEMPLATE """{{ .Prompt }}"""')
+    lines += _sampling_lines(tokenizer, notes)
     listed = header.items("tokenizer.ggml.eos_token_ids", "INT32", "UINT32", default=[])
     stops = [
         tokenizer.decode([i])

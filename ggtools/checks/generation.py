@@ -120,7 +120,9 @@ class GenerationCheck:
         wanted = sampling.DEFAULTS | self.source.sampling
         found = sampling.DEFAULTS | self.file.sampling
         changes = [
-            f"{name} {found[name]!r} for {value!r}"
+            "another sequence of samplers"
+            if name == "sequence"
+            else f"{name} {found[name]} for {value}"
             for name, value in wanted.items()
             if not _same(value, found[name])
         ]

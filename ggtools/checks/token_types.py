@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ggtools.checks.findings import Finding
 from ggtools.errors import listing
-from ggtools.formats.tokens import GEMMA4_SHOWN, PREFIX, SPACE, TokenType
+from ggtools.formats.tokens import GEMMA4_SHOWN, PREFIX, TokenType
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
 from ggtools.source.tokenizer import SourceTokenizer
 
@@ -29,7 +29,8 @@ def _fitting(source: SourceTokenizer, index: int) -> tuple[TokenType, ...]:
         return (*_HIDDEN, TokenType.USER_DEFINED) if GEMMA4_SHOWN.fullmatch(text) else _HIDDEN
     if _LOOKS_SPECIAL.fullmatch(text) or index == source.roles.get("unk"):
         return (TokenType.USER_DEFINED, *_HIDDEN)
-    if source.pieces.byte_fallback and SPACE in text:  # Merging makes it.
+    if source.pieces.byte_fallback and text in source.pieces.ids:
+        # Merging may make it just as well: the comparison of ids decides.
         return (TokenType.USER_DEFINED, TokenType.NORMAL)
     return (TokenType.USER_DEFINED,)
 

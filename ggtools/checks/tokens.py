@@ -81,7 +81,8 @@ class TokenCheck:
         added = [
             t.content for i, t in self.source.added.items() if i < size and SPACE not in t.content
         ]
-        for token in added[-_MOST_ADDED_PROBED:]:
+        uncut = sorted(set(added) - set(self.file.cut))
+        for token in (added + uncut)[-_MOST_ADDED_PROBED:]:
             yield f"a{token}b {token} c"
         ordinary = [i for i in self.source.texts if i < size and i not in self.source.added]
         sample = ordinary[:: max(len(ordinary) // _VOCABULARY_PROBES, 1)]

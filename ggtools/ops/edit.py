@@ -137,7 +137,10 @@ def _edit_safetensors(
     """A key goes to the folder's settings if it is one of them, and else to the weights' header."""
     if request.templates and not isinstance(place, Folder):
         raise GGToolsError("a safetensors file holds no chat template; name the model's folder")
-    settings = SettingsFiles(place if isinstance(place, Folder) else None)
+    folder = place if isinstance(place, Folder) else None
+    if folder and "chat_template" in request.removed and _template_file("default") in folder:
+        raise GGToolsError(f"{folder} keeps its chat template in {_template_file('default')}")
+    settings = SettingsFiles(folder)
     _check_present(model, [key for key in request.removed if not settings.remove(key)])
     removed = [key for key in request.removed if key in model.metadata]
     changes: Metadata = {}
@@ -145,7 +148,7 @@ def _edit_safetensors(
         if not settings.set(key, value) or key in model.metadata:
             changes[key] = _header_text(key, value)
     notes = settings.harm()
-    if isinstance(place, Folder) and (new := [key for key in changes if key not in model.metadata]):
+    if folder and (new := [key for key in changes if key not in model.metadata]):
         notes.append(
             f"{listing(new)} went to the weights' header, and so changes nothing that loads; "
             "write KEY:json=VALUE to add a key to config.json"

@@ -21,7 +21,7 @@ from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers, fill
 from ggtools.pipeline.plan import Output, oversized
 from ggtools.pipeline.staging import staged
-from ggtools.pipeline.targets import check_targets
+from ggtools.pipeline.targets import check_targets, stale_files
 from ggtools.quant.codec import Sink
 from ggtools.quant.mixes import Mix, find_mix
 from ggtools.units import parse_size
@@ -194,7 +194,9 @@ def convert(
             guidance = prior.from_norms(model, choose.quantizable(model)) | guidance
         jobs, supplier = [replace(job, guidance=guidance) for job in jobs], None
         if on_text:
-            check_targets([each.path for each in outputs()], inputs, force)
+            expected = [each.path for each in outputs()]  # Refuse before the long run on text.
+            check_targets(expected, inputs, force)
+            stale_files(expected, inputs, force)
             jobs, supplier = _calibrated(jobs, method, choices, limit, text, workers)
         with staged(planned := outputs(), inputs, force, notes=notes) as temporaries:
             fill(planned, temporaries, workers, supplier)

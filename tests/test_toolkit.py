@@ -260,6 +260,7 @@ def test_a_template_is_taken_out_of_a_tokenizer_config(model, sample, tmp_path):
     loader = oracles.library("transformers").AutoTokenizer
     assert loader.from_pretrained(sample).chat_template == templates
 
+    assert_refused(cli("edit", sample, "--in-place", "--remove", "chat_template"), ".jinja")
     file.write_text('{"eos_token": "x"}')
     assert_refused(cli("edit", model, "--in-place", "--chat-template", file), "no chat_template")
 
@@ -365,6 +366,16 @@ def test_export_of_a_quantized_file_and_its_refusals(model, tmp_path):
     file.alter(UP, lambda rows: rows.fill(255))
     assert_refused(cli("export", file.save(model), tmp_path / "never"), "NaN")
     assert not (tmp_path / "never").exists()
+
+
+def test_export_restores_the_sampling_settings(sample, out):
+    settings = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9}
+    settings |= {"repetition_penalty": 1.1, "suppress_tokens": [7, 9]}
+    change_json(sample / "generation_config.json", **settings)
+    ggtools.convert(sample, out)
+    ggtools.export(out, back := out.parent / "back")
+    loaded = oracles.load_in_transformers(back).generation_config
+    assert {key: getattr(loaded, key) for key in settings} == settings
 
 
 def test_export_restores_what_gguf_keys_cannot_hold(tiny, out):

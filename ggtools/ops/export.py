@@ -30,7 +30,7 @@ from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
 from ggtools.source.settings import Settings
 from ggtools.tensors import Stored, Tensor
-from ggtools.vocab.from_gguf import read_tokenizer, tokenizer_files
+from ggtools.vocab.from_gguf import generation_settings, read_tokenizer, tokenizer_files
 
 _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL = 1 << 22
@@ -155,7 +155,8 @@ def export(
             Output.of_text(folder / n, text)
             for n, text in tokenizer_files(tokenizer, config.context).items()
         ]
-        outputs.append(_json_output(folder / "generation_config.json", special))
+        generation = special | generation_settings(tokenizer)
+        outputs.append(_json_output(folder / "generation_config.json", generation))
     else:
         notes.append("the file has no tokenizer, so the folder has none")
     outputs.insert(0, _json_output(folder / "config.json", values | special))

@@ -97,7 +97,9 @@ def test_a_worker_needs_this_very_ggtools(cluster, out, tmp_path):
         ggtools.convert(MINI, out, executor=client.get_executor())
 
 
-@pytest.mark.parametrize(("lost", "words"), [("workers", "no workers"), ("all", "Dask|workers")])
+@pytest.mark.parametrize(
+    ("lost", "words"), [("workers", "no workers"), ("all", "scheduler|no workers")]
+)
 def test_a_lost_cluster_is_an_error(cluster, out, monkeypatch, lost, words):
     monkeypatch.setattr(clusters, "WORKER_WAIT_SECONDS", 0.5)
     monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 2)
@@ -113,6 +115,27 @@ def test_a_lost_cluster_is_an_error(cluster, out, monkeypatch, lost, words):
 
     with clusters.connect(cluster.scheduler_address) as executor:
         assert_fails(executor, out, words, progress=lose)
+
+
+def test_a_killed_scheduler_is_one_error(out, tmp_path):
+    oracles.library("distributed")
+    script = """
+import distributed, os, sys, time
+options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "processes": False}
+cluster = distributed.LocalCluster(n_workers=1, local_directory=sys.argv[1], **options)
+print(cluster.scheduler_address, flush=True)
+while not cluster.scheduler.tasks:
+    time.sleep(0.001)
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE) as host:
+        command = [sys.executable, "-m", "ggtools", "convert", MINI, out, "--scheduler"]
+        address = host.stdout.readline().decode().strip()
+        done = subprocess.run([*command, address], capture_output=True, text=True, check=False)
+        host.kill()
+    assert (done.returncode, list(out.parent.iterdir())) == (2, [])
+    assert "scheduler" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_tasks_in_flight_follow_the_clusters_size(out, tmp_path, monkeypatch):

@@ -60,6 +60,23 @@ def thread_counter(executor: Executor, otherwise: int) -> Callable[[], int]:
 
 
 @contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Dask logs several when its scheduler goes. We report that in a line."""
+
+    def plain(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    handlers = list(logging.getLogger("distributed").handlers)
+    for handler in handlers:
+        handler.addFilter(plain)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(plain)
+
+
+@contextmanager
 def connect(address: str) -> Iterator[Executor]:
     try:
         import distributed
@@ -71,7 +88,7 @@ def connect(address: str) -> Iterator[Executor]:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise GGToolsError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-    with client:
+    with _without_tracebacks(), client:
         count_threads = _Census(client, expects_workers=True)
         while not count_threads():
             time.sleep(POLL_SECONDS)

@@ -40,6 +40,8 @@ def _worker_errors() -> Iterator[None]:
         yield
     except (GGToolsError, MemoryError):
         raise
+    except futures.CancelledError as error:
+        raise GGToolsError("the workers' tasks were cancelled; has the scheduler gone?") from error
     except Exception as error:  # Each executor has its own errors for a lost worker.
         if isinstance(error, ImportError) and "ggtools" in str(error):
             problem = f"a worker lacks ggtools, or has another version ({error}); {ADVICE}"

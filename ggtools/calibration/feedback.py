@@ -107,7 +107,9 @@ class Feedback:
         """`extra` is a further cost on each column alone, relative to the mean of H's diagonal."""
         tokens, columns = inputs.shape
         squares = np.einsum("ij,ij->j", inputs, inputs)
-        squares += 0.05 * np.median(squares) + 1e-12 * squares.max() + 1e-20
+        # No column is free: a quiet one would be given huge values, to offset the others.
+        median, loud = np.quantile(squares, [0.5, 0.9])
+        squares += 0.05 * max(median, loud / 8) + 1e-12 * squares.max() + 1e-20
         # Whole panels go costliest first; a short last one stays last.
         full = squares[: columns // PANEL * PANEL].reshape(-1, PANEL)
         ranks = [

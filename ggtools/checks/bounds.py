@@ -10,6 +10,10 @@ from ggtools.quant.codec import Floats
 
 FLOOR = 6e-5
 """An absolute RMS error that is always allowed: float16 scales underflow on tiny weights."""
+_LOSS = 2.25
+"""Of a segment's energy: the squared error if its one large value is halved and turned over."""
+_SIGNS_BY_CHANCE = 0.25
+"""Four standard deviations of the mean product of 256 unrelated signs."""
 _SEGMENT_LENGTHS = (256, 192, 128, 320)
 
 
@@ -23,37 +27,64 @@ class Bounds:
     """Of the error in overall scale."""
     spill: float = 0.0
     """Allowed in any segment, as a share of nearby rows: feedback moves error into small rows."""
+    rows_interact: bool = False
+    """Feedback lets the rows of an attention head make up for the loudest of them."""
+    weighted: bool = False
+    """Whether encoders may give up a large value in a column that matters little."""
     floor: float = 0.0
 
 
 def bounds(dtype: DType, rows_interact: bool = False) -> Bounds:
-    """`rows_interact`: feedback lets the rows of an attention head make up for one another."""
     if not dtype.quantized:
         if dtype.size == 1:
             return Bounds(tensor=2.0**-4, segment=2.0**-4, gain=2.0**-4, floor=2.0**-10)
         return Bounds(tensor=2.0**-7, segment=2.0**-7, gain=2.0**-8, floor=2.0**-24)
     usual = 2.4 / 2**dtype.bits  # What honest quantizers give.
-    # With an importance matrix, a block whose columns matter little may be far worse.
-    # Only Q8_0 never uses one.
-    segment = 0.1 if usual < 0.01 else 0.7 if usual < 0.2 else 0.92
+    weighted = dtype.name != "Q8_0"
+    shared = max(usual, 0.02) if rows_interact else usual
     return Bounds(
-        tensor=min(2 * usual, 0.85),
-        segment=segment,
+        tensor=min(2 * shared, 0.85),
+        segment=(0.7 if usual < 0.2 else 0.92) if weighted else 0.1,
         gain=0.15 * min(usual, 0.5) + min(usual / 2, 0.004),  # Weights on a grid round alike.
-        spill=3 * usual if rows_interact else min(3 * usual, 0.6),
+        spill=3 * shared if rows_interact else min(3 * usual, 0.6),
+        rows_interact=rows_interact,
+        weighted=weighted,
         floor=FLOOR,
     )
 
 
-def rows_beyond(source: Floats, file: Floats, allowed: Bounds) -> NDArray[np.bool_]:
+def _gave_up_one_value(source: Floats, file: Floats) -> NDArray[np.bool_]:
+    """For each segment. Such a loss leaves the other values, and so their signs, as they were."""
+    small = np.square(file - source).sum(axis=-1) <= _LOSS * np.square(source).sum(axis=-1)
+    return np.asarray(small & ((np.sign(source) * np.sign(file)).mean(axis=-1) > _SIGNS_BY_CHANCE))
+
+
+def _spared_loud_inputs(
+    source: Floats, file: Floats, inputs: Floats, allowed: Bounds
+) -> NDArray[np.bool_]:
+    """For each segment: whether its error is small, with each column weighted by its inputs."""
+    importance = np.square(inputs).sum(axis=0).reshape(source.shape[1:])
+    energy = np.vecdot(np.square(source), importance)
+    of_row = (allowed.tensor / 4) ** 2 * energy.sum(axis=1, keepdims=True)
+    return np.asarray(np.vecdot(np.square(file - source), importance) <= of_row)
+
+
+def rows_beyond(
+    source: Floats, file: Floats, allowed: Bounds, inputs: Floats | None
+) -> NDArray[np.bool_]:
     """In segments, so that one wrong block stands out even in a long row."""
     columns = source.shape[1]
     length = next((n for n in _SEGMENT_LENGTHS if columns % n == 0), columns)
-    segments = source.reshape(len(source), -1, length)
-    errors = (file - source).reshape(segments.shape)
-    energy = np.vecdot(segments, segments)
+    written = file.any(axis=1, keepdims=True)
+    source, file = (each.reshape(len(each), -1, length) for each in (source, file))
+    energy, errors = np.vecdot(source, source), file - source
     limit = allowed.segment**2 * np.maximum(energy, energy.mean(axis=1, keepdims=True))
+    nearby = energy.max() if allowed.rows_interact else energy.mean()
     # Error that spills into a row never leaves it blank.
-    spill = np.where(file.any(axis=1, keepdims=True), allowed.spill**2 * energy.mean(), 0)
-    limit = np.maximum(limit, spill) + length * allowed.floor**2
-    return np.asarray(~(np.vecdot(errors, errors) <= limit).all(axis=1))
+    limit = np.maximum(limit, np.where(written, allowed.spill**2 * nearby, 0))
+    beyond = ~(np.vecdot(errors, errors) <= limit + length * allowed.floor**2)
+    if allowed.weighted and beyond.any():
+        beyond &= ~_gave_up_one_value(source, file)
+        if inputs is not None:
+            beyond &= ~_spared_loud_inputs(source, file, inputs, allowed)
+    return np.asarray(beyond.any(axis=1))

@@ -27,6 +27,7 @@ class SourceRun(Run):
         flat = np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
         out = np.empty((len(flat), weight.tensor.rows), np.float32)
         own = self.rows_of(0, self.first_twin or len(self.ids))
+        inputs = flat[own] if own.stop else flat  # Only a twin may have reached an expert.
         top = (weight.expert or 0) * weight.tensor.rows
         pairs = [tally.pair_of(weight.stack or weight.tensor) for tally in self.tallies]
         fresh = [
@@ -40,9 +41,9 @@ class SourceRun(Run):
             for index, (tally, pair) in enumerate(zip(self.tallies, pairs, strict=True)):
                 twin, values = self._twin_rows(index), source
                 if pair and fresh[index]:
-                    values = tally.add(pair, top + rows[0], source, flat[own])
+                    values = tally.add(pair, top + rows[0], source, inputs)
                 elif pair and twin.stop > twin.start:
-                    values, _ = tally.examine(pair, top + rows[0], source)
+                    values, _ = tally.examine(pair, top + rows[0], source, inputs)
                 np.matmul(flat[twin], values.T, out=out[twin, outputs])
 
         self.for_each_piece(compute, weight.tensor, len(flat))

@@ -28,6 +28,7 @@ class Sums:
     xx: float = 0.0
     xe: float = 0.0
     ee: float = 0.0
+    steps: float = 0.0
     misses: int = 0
     """Values that are not the nearest level."""
     inversions: int = 0
@@ -87,10 +88,14 @@ def _first(rows: np.ndarray, start: int) -> float:
     return start + int(rows.argmax()) if rows.any() else math.inf
 
 
-def _output_ratios(errors: Floats, inputs: Floats) -> Floats:
-    """For each row, its error in the output, over what independent errors of its size give."""
+def _probes(inputs: Floats) -> Floats:
+    """Some tokens, made equally loud: the first often drowns the rest."""
     tokens = inputs[:_PROBED_TOKENS]
-    tokens = tokens / (np.linalg.norm(tokens, axis=1, keepdims=True) + 1e-30)
+    return np.asarray(tokens / (np.linalg.norm(tokens, axis=1, keepdims=True) + 1e-30))
+
+
+def _output_ratios(errors: Floats, tokens: Floats) -> Floats:
+    """For each row, its error in the output, over what independent errors of its size give."""
     felt = np.square(errors @ tokens.T).sum(axis=1)
     independent = np.square(errors) @ np.square(tokens).sum(axis=0)
     return np.asarray(felt[independent > 0] / independent[independent > 0])
@@ -120,7 +125,9 @@ class Tally:
             self._claimed.add((pair, expert))
         return fresh
 
-    def examine(self, pair: Pair, start: int, source: Floats) -> tuple[Floats, Sums]:
+    def examine(
+        self, pair: Pair, start: int, source: Floats, inputs: Floats | None
+    ) -> tuple[Floats, Sums]:
         """The file's values, but the source's in any row whose error the type does not explain."""
         values, rows = compare_rows(pair, start, source)
         allowed = bounds_of(pair)
@@ -128,13 +135,15 @@ class Tally:
         vouched = ~missed & np.isfinite(rows.ee) & has_levels(pair) & (allowed is not _EXACT)
         beyond = np.zeros(len(source), bool)
         if not vouched.all():
-            beyond = rows_beyond(source, values, allowed) & ~vouched
+            probes = None if inputs is None else _probes(inputs)
+            beyond = rows_beyond(source, values, allowed, probes) & ~vouched
             values = np.where(beyond[:, None], source, values) if beyond.any() else values
         sums = Sums(
             count=source.size,
             xx=float(rows.xx.sum(dtype=float)),
             xe=float(rows.xe.sum(dtype=float)),
             ee=float(rows.ee.sum(dtype=float)),
+            steps=float(rows.steps.sum(dtype=float)),
             misses=int(rows.misses[missed].sum(dtype=float)),
             inversions=int(rows.inversions.sum(dtype=float)),
             rows_missed=int(missed.sum()),
@@ -146,10 +155,10 @@ class Tally:
 
     def add(self, pair: Pair, start: int, source: Floats, inputs: Floats | None = None) -> Floats:
         """`examine` rows, and keep their sums. `inputs` are what the rows are multiplied by."""
-        values, sums = self.examine(pair, start, source)
+        values, sums = self.examine(pair, start, source, inputs)
         self._pieces[pair][start] = sums
         if inputs is not None and start == 0 and sums.misses and pair.file.tensor.dtype.quantized:
-            self.output_ratios.append(_output_ratios(values - source, inputs))
+            self.output_ratios.append(_output_ratios(values - source, _probes(inputs)))
         return values
 
     def _unclaimed(self) -> Iterator[tuple[Pair, int, int]]:

@@ -16,6 +16,8 @@ from ggtools.quant.rounding import LEVELS
 from ggtools.tensors import Tensor
 
 _MOST_LISTED = 3
+_STEP_ERROR = 0.7
+"""An RMS error, in steps. Rounding gives 0.29, and feedback somewhat more."""
 _REFITTED_ROWS = 0.02
 """An encoder that refits its scales misses in more than this share of rows. A fault is rarer."""
 _FEEDBACK_MISSES, _FEEDBACK_RATIO = 0.01, 0.85
@@ -79,8 +81,9 @@ def _gross_fault(pair: Pair, experts: list[Sums]) -> str | None:
         if gain := _gain(pair, each):
             where = f", in expert {index}" if len(experts) > 1 else ""
             return f"is {gain:.4g} times the source's {source}{where}"
-    limit = 2 * allowed.tensor if nearest else allowed.tensor
-    within = sums.relative_error <= limit or sums.ee <= sums.count * allowed.floor**2
+    # Outliers widen the steps, and so the error, beyond what is usual for the type.
+    coarse = min(_STEP_ERROR**2 * sums.steps, sums.xx)
+    within = sums.ee <= max(allowed.tensor**2 * sums.xx, coarse, sums.count * allowed.floor**2)
     if within and not sums.rows_beyond:
         return None
     rows = "throughout"

@@ -42,7 +42,7 @@ class Runnable:
         origin = self.origin
         if isinstance(origin, Checkpoint) or origin.adapter is None:
             return None
-        before = load_source(origin.folder).tensors
+        before = origin.base_tensors
         tensors = {
             name: before[name] if name in before and before[name].shape == tensor.shape else tensor
             for name, tensor in origin.tensors.items()

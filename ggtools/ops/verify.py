@@ -10,7 +10,7 @@ import numpy as np
 
 from ggtools.checks import prompts
 from ggtools.checks.agreement import Agreement
-from ggtools.checks.findings import Finding
+from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.checks.forward import Contender, run_side_by_side
 from ggtools.checks.loading import container_problems
 from ggtools.checks.structure import Comparison, Pair
@@ -19,6 +19,7 @@ from ggtools.checks.tokens import TokenCheck
 from ggtools.checks.weights import Proof, judge_weights
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
+from ggtools.formats import sampling
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.header import Header, UnloadableError
@@ -30,6 +31,7 @@ from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
+from ggtools.ops.arguments import public
 from ggtools.ops.plot import Plot
 from ggtools.ops.runnable import Runnable, open_runnable
 from ggtools.parallel import Progress, thread_count
@@ -104,12 +106,18 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
         {
             key: encode_value(value)
             for key, value in each.metadata.items()
-            if key.startswith("tokenizer.")
+            if key.startswith(("tokenizer.", sampling.PREFIX))
         }
         for each in (encoder.header.checkpoint, file)
     )
     changed = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
-    return [Finding(f"the tokenizer differs in {listing(changed)}")] if changed else []
+    samplers = [key for key in changed if key.startswith(sampling.PREFIX)]
+    findings = (
+        [runtime_limit(f"the default sampling differs in {listing(samplers)}")] if samplers else []
+    )
+    if others := [key for key in changed if key not in samplers]:
+        findings.append(Finding(f"the tokenizer differs in {listing(others)}"))
+    return findings
 
 
 def _kept_rows(source: Runnable, file: Model) -> int:
@@ -228,6 +236,7 @@ def verify_opened(
     return [candidate.report(name) for candidate, name in zip(contenders, files, strict=True)]
 
 
+@public
 def rank(
     source: StrPath,
     files: Sequence[StrPath],
@@ -241,6 +250,8 @@ def rank(
     progress: Progress | None = None,
 ) -> list[Report]:
     """Verify several GGUF files, running the source once. The most faithful comes first."""
+    if not files:
+        raise GGToolsError("name at least one file")
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
@@ -260,6 +271,7 @@ def rank(
     return reports
 
 
+@public
 def verify(
     source: StrPath,
     file: StrPath,

@@ -4,7 +4,7 @@ Whatever scales an encoder picks, it then takes the level nearest to each value.
 by far less than a quantization step still cross many midpoints, which no error bound can see.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -63,6 +63,8 @@ class RowSums:
     xx: Floats
     xe: Floats
     ee: Floats
+    steps: Floats
+    """The squared distance between levels, at each value. Even rounding gives ee = steps / 12."""
     misses: Floats
     """Values that are not the nearest level."""
     inversions: Floats
@@ -107,7 +109,7 @@ def compare(given: Floats, rows: Rows, dtype: DType, doubt: float) -> tuple[Floa
     """
     values, grid = _decode_with_grid(np.ascontiguousarray(rows), dtype, given.shape[1])
     first, second = _whole_vectors(given), _whole_vectors(values)
-    sums = np.empty((len(given), 5), np.float32)
+    sums = np.empty((len(given), len(fields(RowSums))), np.float32)
     run = kernel("compare", "build_compare", dtype.name if dtype.name in LEVELS else "F32")
     doubt_bits = int(np.float32(doubt + _HALF_SUBNORMAL).view(np.int32))
     addresses = (each.ctypes.data for each in (first, second, grid, sums))

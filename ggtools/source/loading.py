@@ -22,6 +22,8 @@ class Source:
     config: Config
     tensors: dict[str, Tensor]
     """If the head is tied, it is absent."""
+    base_tensors: dict[str, Tensor]
+    """The same, before any adapter."""
     adapter: Folder | None
     paths: list[Path]
     """Every local file that the model comes from."""
@@ -121,7 +123,8 @@ def load_source(
     purpose.refuse_classifier(tensors)
     tensors = quantized.decode_all(zeros.watch_all(tensors, config.model_type), config, folder)
     _settle_head(tensors, config, glance, notes)
+    base = tensors
     if extra is not None:
         tensors, config = _adapt(tensors, config, extra, glance, notes)
         paths += extra.paths()
-    return Source(folder, config, tensors, extra, paths, notes)
+    return Source(folder, config, tensors, base, extra, paths, notes)

@@ -11,6 +11,7 @@ from ggtools.formats.header import Header
 ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 _COUNTS = (
     "general.file_type",
+    "vocab_size",
     "classifier.pooling_type",
     "expert_group_used_count",
     "rope.scaling.original_context_length",

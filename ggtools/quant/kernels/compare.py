@@ -74,15 +74,17 @@ def build_compare(type_name: str) -> Kernel:
     levels = LEVELS[type_name]
     has_grid, group, vanishing = bool(levels.values), levels.refitted_group, levels.vanishing
     block = max(DTYPES[type_name].block, LANES)
+    spacing = (levels.values[-1] - levels.values[0]) / (len(levels.values) - 1) if has_grid else 0
     allowance = _build_allowance(levels)
 
     def compare(
         given: int, rounded: int, grid: int, out: int, rows: int, columns: int, doubt_bits: int
     ) -> int:
-        """Write the five numbers of `RowSums` for each row."""
+        """Write the six numbers of `RowSums` for each row."""
         doubt, zero = from_bits(ints(doubt_bits)), floats(0)
         for row in range(rows):
-            xx, xe, ee, misses, inversions = zero, zero, zero, zero, zero
+            xx, xe, ee = zero, zero, zero
+            steps, misses, inversions = zero, zero, zero
             first = 4 * row * columns
             row_grid = grid + 8 * (row // LANES) * columns + 4 * (row % LANES)
             for start in range(0, columns, block):
@@ -94,7 +96,7 @@ def build_compare(type_name: str) -> Kernel:
                     if has_grid:
                         scale = floats(load_float(row_grid + 8 * column))
                         offset = floats(load_float(row_grid + 8 * column + 4 * LANES))
-                        scales += absolute(scale)
+                        scales += scale * scale
                         blanks += where((v == 0) & (absolute(x) > vanishing), 1, 0)
                     e = v - x
                     xx += x * x
@@ -105,14 +107,17 @@ def build_compare(type_name: str) -> Kernel:
                     allowed = allowance(x, scale, offset, doubt + narrowing)
                     misses += where(absolute(e) > allowed, 1, 0)
                 misses += where(scales == 0, blanks, 0)
+                steps += scales
             if group and total(misses) > 0:
                 for at in range(first, first + 4 * columns, 4 * group):
                     inversions += _inversions(given + at, rounded + at, group, doubt)
-            store_float(out + 20 * row, total(xx))
-            store_float(out + 20 * row + 4, total(xe))
-            store_float(out + 20 * row + 8, total(ee))
-            store_float(out + 20 * row + 12, total(misses))
-            store_float(out + 20 * row + 16, total(inversions))
+            sums = out + 24 * row
+            store_float(sums, total(xx))
+            store_float(sums + 4, total(xe))
+            store_float(sums + 8, total(ee))
+            store_float(sums + 12, total(steps * spacing * spacing))
+            store_float(sums + 16, total(misses))
+            store_float(sums + 20, total(inversions))
         return 0
 
     return compare

@@ -2,7 +2,6 @@
 
 import os
 from abc import ABC, abstractmethod
-from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
@@ -17,7 +16,6 @@ from ggtools.jsontext import parse_json
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 100_000_000
-_LONGEST_CHARACTER = 4  # Bytes, in UTF-8.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,22 +47,10 @@ class File(ABC):
 
     def text(self) -> str:
         """The content as UTF-8, less any BOM, with Unix line ends."""
-        return self._decoded(self.content())
-
-    def text_start(self, characters: int) -> str:
-        """`text()[:characters]`, from a file of any size. The rest is neither read nor judged."""
-        enough = len(BOM_UTF8) + _LONGEST_CHARACTER * characters
-        return self._decoded(self.head(max(enough, len(_LFS_POINTER))), characters)
-
-    def _decoded(self, data: bytes, characters: int | None = None) -> str:
-        data = data.removeprefix(BOM_UTF8)
         try:
-            text = data.decode().replace("\r\n", "\n")
+            return self.content().decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError as error:
-            text = data[: error.start].decode().replace("\r\n", "\n")
-            if characters is None or len(text) < characters:
-                raise GGToolsError(f"{self} is not UTF-8 text (byte {error.start})") from None
-        return text[:characters]
+            raise GGToolsError(f"{self} is not UTF-8 text (byte {error.start})") from None
 
     def json(self) -> dict[str, Any]:
         return parse_json(self.content(), self.name)

@@ -160,6 +160,7 @@ class Gemma4(Gemma3):
         )
 
     def model(self) -> Model:
+        self.header.per_layer("expert_feed_forward_length", 0)  # Read even without experts.
         model, total = super().model(), self.header.layers * self._extra
         if not total:
             return model

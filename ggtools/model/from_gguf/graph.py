@@ -103,7 +103,10 @@ class Graph:
 
     def rotated_pairs(self, layer: int, key: str = "rope.dimension_count") -> int:
         size = self.head_size(layer)
-        return self.header.positive(key, size, most=size) // 2
+        usual = self.header.count("rope.dimension_count", size)  # Also of sliding layers.
+        if (count := self.header.positive(key, usual, most=size)) % 2:
+            raise self.header.error(key, f"is {count}, but must be even")
+        return count // 2
 
     def yarn_settings(self, factor: float) -> tuple[tuple[float, float], float]:
         """The betas, and the factor on queries and keys."""

@@ -22,10 +22,15 @@ class Mistral3(Llama):
     def yarn_settings(self, factor: float) -> tuple[tuple[float, float], float]:
         real = self.header.real
         betas = real("rope.scaling.yarn_beta_fast", 32), real("rope.scaling.yarn_beta_slow", 1)
+        multiplier = real("rope.scaling.yarn_log_multiplier", 0)
+        if not (min(betas) > 0 and multiplier >= 0):
+            raise self.header.error("rope.scaling.yarn_beta_fast", "or its like is not positive")
         growth = 0.1 * math.log(max(factor, 1))
-        return betas, (1 + growth) / (1 + real("rope.scaling.yarn_log_multiplier", 0) * growth)
+        return betas, (1 + growth) / (1 + multiplier * growth)
 
     def attention(self, name: str, layer: int) -> Attention:
+        self.expect("realtime_delay_tokens", not self.header.count("realtime_delay_tokens", 0))
+        self.yarn_settings(1)  # Read even without YaRN.
         scale = self.header.real("attention.temperature_scale", 0)
         step = (
             self.header.positive("rope.scaling.original_context_length", self.context)
@@ -55,6 +60,8 @@ class Granite(Llama):
         return chain(*(Residual(branch, scale) for branch in self.branches(name, layer)))
 
     def model(self) -> Model:
+        for key in ("expert_shared_feed_forward_length", "deepstack_mapping"):
+            self.expect(key, key not in self.header)
         divisor = self.header.real("logit_scale")
         return replace(
             super().model(),
@@ -89,6 +96,10 @@ class Olmo2(Graph):
 class Phi3(Graph):
     def uses_longrope(self, kind: str) -> bool:
         return True
+
+    def window(self, layer: int) -> int | None:
+        self.header.count("attention.sliding_window", 0)  # Read, and then switched off.
+        return None
 
     def feed_forward(self, name: str, layer: int) -> Part:
         hidden = self.hidden(layer)

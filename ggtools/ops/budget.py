@@ -47,9 +47,9 @@ class Budget:
         self.options: dict[str, dict[DType, int]] = {}
         for name in choose.quantizable(model):
             tensor, top = model.tensors[name], self.lossless[name]
-            if tensor.dtype.quantized and tensor.dtype.name != "MXFP4":
+            if choose.is_lossy(tensor.dtype) and tensor.dtype.name != "MXFP4":
                 choose.check_requantizing(model, [name], choices)
-            fixed = name in choices.forced or (top.quantized and not choices.requantize)
+            fixed = name in choices.forced or (choose.is_lossy(top) and not choices.requantize)
             types = [top] if fixed else [*_smaller_than(top, tensor.columns), top]
             self.options[name] = {t: gguf.padded(t.nbytes(tensor.count), unit) for t in types}
 

@@ -31,11 +31,16 @@ def find_type(name: str) -> DType:
     return dtype
 
 
+def is_lossy(dtype: DType) -> bool:
+    """Whether weights of this type have been quantized already."""
+    return dtype.quantized or dtype.name == "F8_E4M3"
+
+
 def quantizable(model: Checkpoint) -> list[str]:
     return [
         name
         for name, tensor in model.tensors.items()
-        if is_quantizable(name, tensor.shape) and (is_float(tensor.dtype) or tensor.dtype.quantized)
+        if is_quantizable(name, tensor.shape) and (is_float(tensor.dtype) or is_lossy(tensor.dtype))
     ]
 
 
@@ -134,7 +139,7 @@ def choose_types(
     changed = [
         n
         for n, t in model.tensors.items()
-        if t.dtype.quantized and types[n] not in (t.dtype, *FLOATS)
+        if is_lossy(t.dtype) and types[n] not in (t.dtype, *FLOATS)
     ]
     check_requantizing(model, changed, choices)
     return types, {name: dtype for name, dtype in wanted.items() if types[name] != dtype}

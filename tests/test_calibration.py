@@ -21,7 +21,7 @@ from tests.support import oracles
 from tests.support.families import CASES
 from tests.support.files import assert_refused, cli
 from tests.support.places import ROOT, SAMPLES
-from tests.test_families import TEXT, our_logits
+from tests.test_families import TEXT, assert_runs_as_in_llama_cpp
 from tests.test_faults import set_value
 from tests.test_quant import theirs
 
@@ -145,8 +145,7 @@ def test_every_family_calibrates_within_its_mixs_bytes(tiny, out, case):
     }
     assert all(report.ok for report in reports.values())
     assert reports[str(best.path)].kl < reports[str(plain.path)].kl
-    ids, logits = oracles.llama_logits(best.path, TEXT)
-    assert np.corrcoef(logits.ravel(), our_logits(best.path, ids).ravel())[0, 1] > 0.9
+    assert_runs_as_in_llama_cpp(best.path, case)
 
 
 def test_best_gives_short_blocks_to_a_weight_whose_inputs_have_an_outlier(sample, out):
@@ -155,7 +154,6 @@ def test_best_gives_short_blocks_to_a_weight_whose_inputs_have_an_outlier(sample
     logits = {}
     for mix, method in (("f32", "none"), ("q4_k", "quick"), ("q4_k", "best")):
         ggtools.convert(sample, out, mix, calibrate=method, force=True)
-        # Too few tokens for BLAS, so llama.cpp rounds the activations.
         logits[method] = oracles.llama_logits(out, "The quick brown fox")[1]
     assert DTYPES[oracles.tensor_types(out)["token_embd.weight"]].block <= 32
     assert np.std(logits["best"] - logits["none"]) < 0.7 * np.std(logits["quick"] - logits["none"])

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggtools
+from ggtools.checks.runs import FileRun
 from ggtools.model.run import Run, computing
 from ggtools.ops.runnable import open_runnable
 from ggtools.source.config import Config
@@ -23,14 +24,25 @@ TEXT = (
 every_case = pytest.mark.parametrize("case", [*CASES, *WRAPPED])
 
 
-def our_logits(model, ids):
-    network, run = open_runnable(model).model, Run(np.array([ids]), 2)
+def our_logits(model, ids, run=None):
+    network = open_runnable(model).model
+    run = run or Run(np.array([ids]), 2)
     with computing():
         return network.logits(network.hidden(run), run)[0]
 
 
 def assert_close(got, expected, deviations):
     assert abs(got - expected).max() <= deviations * expected.std()
+
+
+def assert_runs_as_in_llama_cpp(quantized, case):
+    """Exactly, on llama.cpp's decoding of it. Its own kernels add only what 8-bit inputs do."""
+    ids, exact = oracles.llama_logits(oracles.decoded_by_llama_cpp(quantized), TEXT)
+    assert_close(our_logits(quantized, ids), exact, 2e-2 if case.startswith(USES_GELU) else 1e-3)
+    ours = our_logits(quantized, ids, FileRun(np.array([ids]), 2, on_cpu=range(1)))
+    theirs = oracles.llama_logits(quantized, TEXT)[1]
+    errors = [np.median(np.linalg.norm(each - exact, axis=1)) for each in (ours, theirs)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.25)
 
 
 @every_case
@@ -62,8 +74,7 @@ def test_verify_passes_the_file_and_fails_a_broken_copy(tiny, case, out):
 @every_case
 def test_q4_k_loads_and_verifies(tiny, case, out):
     assert ggtools.convert(tiny(case), out, "q4_k", verify=True).files[0].report.ok
-    ids, logits = oracles.llama_logits(out, TEXT)
-    assert np.corrcoef(logits.ravel(), our_logits(out, ids).ravel())[0, 1] > 0.9
+    assert_runs_as_in_llama_cpp(out, case)
 
 
 @every_case
@@ -174,3 +185,11 @@ def test_defaults_are_those_of_transformers(model_type):
             for c, r in ((ours, ours.rope(layer)), (spelled, spelled.rope(layer)))
         ]
         assert facts[0] == facts[1]
+
+
+@every_case
+def test_an_older_llama_cpp_loads_the_file(tiny, case, out):
+    """Users run older builds than the one that judges the rest."""
+    ggtools.convert(tiny(case), out, "f32")
+    ids, logits = oracles.llama_logits(out, TEXT, results=oracles.older_program("llama-results"))
+    assert_close(logits, our_logits(out, ids), 2e-2)

@@ -13,7 +13,7 @@ from tests.support import oracles
 from tests.support.families import save_model
 from tests.support.files import assert_refused, cli, gguf_values, read_gguf
 from tests.support.places import ROOT, SAMPLES
-from tests.test_families import TEXT, our_logits
+from tests.test_families import assert_runs_as_in_llama_cpp
 
 MINI = SAMPLES / "mini-llama"
 QUANTIZED = [name for name in MIXES if not name.startswith(("f", "bf"))]
@@ -90,8 +90,7 @@ def test_llama_cpp_runs_every_mix_and_we_pass_its_own(out, mix):
     ggtools.convert(MINI, out, mix, verify=True)
     assert out.stat().st_size == planned["size"]
     assert oracles.tensor_types(out) == {t["name"]: t["type"] for t in planned["tensors"]}
-    ids, logits = oracles.llama_logits(out, TEXT)
-    assert np.corrcoef(logits.ravel(), our_logits(out, ids).ravel())[0, 1] > 0.999
+    assert_runs_as_in_llama_cpp(out, "llama")
 
     lossless, theirs = out.with_name("lossless.gguf"), out.with_name("theirs.gguf")
     ggtools.convert(MINI, lossless)

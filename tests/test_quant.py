@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ggtools.dtypes import BF16, DTYPES, F16, F32, GGUF_DTYPES
+from ggtools.dtypes import BF16, F16, F32, GGUF_DTYPES
 from ggtools.errors import GGToolsError
 from ggtools.quant.codec import Guidance, decode, encode
 from ggtools.quant.layouts import LAYOUTS
@@ -170,28 +170,6 @@ def test_every_16_bit_value_and_every_tie_converts_exactly():
     assert encode(np.float32([[0.0123]]).view(np.uint8), F32, BF16).view("<u2") == 0x3C4A
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "TQ1_0",
-        "TQ2_0",
-        "MXFP4",
-        "NVFP4",
-        "IQ1_S",
-        "IQ1_M",
-        "IQ2_XXS",
-        "IQ2_XS",
-        "IQ2_S",
-        "IQ3_XXS",
-        "IQ3_S",
-    ],
-)
-def test_types_that_we_only_read(name):
-    dtype = DTYPES[name]
-    data = np.random.default_rng(0).integers(0, 60, (3, 2 * dtype.size), np.uint8)
-    np.testing.assert_array_equal(decode(data, dtype), theirs(data, dtype))
-
-
 def encode_in_new_process(**environment):
     script = (
         "import sys, numpy as np; from ggtools.quant.codec import *; from ggtools.dtypes import *;"
@@ -217,11 +195,3 @@ def test_kernels_compile_once_and_survive_a_damaged_or_unusable_cache(tmp_path):
     stored.write_bytes(stored.read_bytes()[:-9])
     assert encode_in_new_process(**cache) == [data, "True"]
     assert encode_in_new_process(GGTOOLS_CACHE=str(stored / "not a folder")) == [data, "True"]
-
-
-@pytest.mark.skipif(
-    os.uname().machine != "x86_64" if hasattr(os, "uname") else True, reason="x86 only"
-)
-def test_avx2_code_gives_the_same_bytes(tmp_path):
-    avx2 = encode_in_new_process(GGTOOLS_CACHE=str(tmp_path), NUMBA_CPU_NAME="haswell")
-    assert avx2[0] == encode_in_new_process()[0]

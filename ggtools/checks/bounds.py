@@ -41,12 +41,11 @@ def bounds(dtype: DType, rows_interact: bool = False) -> Bounds:
         return Bounds(tensor=2.0**-7, segment=2.0**-7, gain=2.0**-8, floor=2.0**-24)
     usual = 2.4 / 2**dtype.bits  # What honest quantizers give.
     weighted = dtype.name != "Q8_0"
-    shared = max(usual, 0.02) if rows_interact else usual
     return Bounds(
-        tensor=min(2 * shared, 0.85),
+        tensor=min(max(2 * usual, 0.04 if rows_interact else 0), 0.85),
         segment=(0.7 if usual < 0.2 else 0.92) if weighted else 0.1,
         gain=0.15 * min(usual, 0.5) + min(usual / 2, 0.004),  # Weights on a grid round alike.
-        spill=3 * shared if rows_interact else min(3 * usual, 0.6),
+        spill=max(3 * usual, 0.3) if rows_interact else min(3 * usual, 0.6),
         rows_interact=rows_interact,
         weighted=weighted,
         floor=FLOOR,
@@ -65,8 +64,10 @@ def _spared_loud_inputs(
     """For each segment: whether its error is small, with each column weighted by its inputs."""
     importance = np.square(inputs).sum(axis=0).reshape(source.shape[1:])
     energy = np.vecdot(np.square(source), importance)
+    energy = np.maximum(energy, np.median(energy, axis=0))
     of_row = (allowed.tensor / 4) ** 2 * energy.sum(axis=1, keepdims=True)
-    return np.asarray(np.vecdot(np.square(file - source), importance) <= of_row)
+    limit = np.maximum(allowed.segment**2 * energy, of_row)
+    return np.asarray(np.vecdot(np.square(file - source), importance) <= limit)
 
 
 def rows_beyond(

@@ -107,6 +107,13 @@ def llama_logits(model, text, context=256, results="llama-results"):
     return ids, found["logits"].reshape(len(ids), -1)
 
 
+def decoded_by_llama_cpp(model):
+    """A copy with llama.cpp's own reading of every weight, as F32."""
+    copy = model.with_name(f"decoded-{model.name}")
+    run("llama-quantize", "--allow-requantize", model, copy, "f32", 1)
+    return copy
+
+
 def llama_text(model, prompt, count):
     flags = ["-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 2, "-c", 256]
     return run("llama-completion", "-m", model, "-p", prompt, *flags).stdout.decode()

@@ -97,7 +97,7 @@ def build_compare(type_name: str) -> Kernel:
                         scale = floats(load_float(row_grid + 8 * column))
                         offset = floats(load_float(row_grid + 8 * column + 4 * LANES))
                         scales += scale * scale
-                        blanks += where((v == 0) & (absolute(x) > vanishing), 1, 0)
+                        blanks += where(absolute(v - x) > 0.1 * absolute(v) + vanishing, 1, 0)
                     e = v - x
                     xx += x * x
                     xe += x * e
@@ -106,6 +106,7 @@ def build_compare(type_name: str) -> Kernel:
                     narrowing = absolute(from_bits(to_bfloat(x) << 16) - x)
                     allowed = allowance(x, scale, offset, doubt + narrowing)
                     misses += where(absolute(e) > allowed, 1, 0)
+                # Without a scale, a block has one level, which must then be its value.
                 misses += where(scales == 0, blanks, 0)
                 steps += scales
             if group and total(misses) > 0:

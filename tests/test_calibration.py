@@ -14,9 +14,9 @@ from ggtools.dtypes import DTYPES, F32
 from ggtools.files import LocalFile
 from ggtools.formats import imatrix
 from ggtools.model.run import Run, computing
-from ggtools.ops.runnable import open_runnable
 from ggtools.quant.codec import Guidance, encode
 from ggtools.quant.layouts import LAYOUTS
+from ggtools.runnable import open_runnable
 from tests.support import oracles
 from tests.support.families import CASES
 from tests.support.files import assert_refused, cli
@@ -31,8 +31,8 @@ FAMILIES = [case for case in CASES if not case.startswith("llama-")]
 
 @pytest.fixture(autouse=True)
 def fewer_tokens(monkeypatch):
-    monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 1024)
-    monkeypatch.setattr("ggtools.ops.calibrator.SENSITIVITY_TOKENS", 256)
+    monkeypatch.setattr("ggtools.conversion.calibrator.FEEDBACK_TOKENS", 1024)
+    monkeypatch.setattr("ggtools.conversion.calibrator.SENSITIVITY_TOKENS", 256)
 
 
 @pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
@@ -160,8 +160,8 @@ def test_best_gives_short_blocks_to_a_weight_whose_inputs_have_an_outlier(sample
 
 
 def test_experts_that_the_text_never_reaches_are_still_written(tiny, out, monkeypatch):
-    monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 2)
-    monkeypatch.setattr("ggtools.ops.calibrator.QUICK_TOKENS", 2)
+    monkeypatch.setattr("ggtools.conversion.calibrator.FEEDBACK_TOKENS", 2)
+    monkeypatch.setattr("ggtools.conversion.calibrator.QUICK_TOKENS", 2)
     for method in ("quick", "best"):
         assert (
             ggtools.convert(tiny("mixtral"), out, calibrate=method, verify=True, force=True)

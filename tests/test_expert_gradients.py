@@ -9,7 +9,7 @@ from ggtools.calibration.gradients import Tracing, back
 from ggtools.model import from_hf
 from ggtools.model.parts import Experts
 from ggtools.model.run import Run, computing
-from ggtools.ops.runnable import open_runnable
+from ggtools.runnable import open_runnable
 from ggtools.source.loading import load_source, open_folder
 from tests.support import oracles
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import ggtools
 from ggtools.checks.runs import FileRun
 from ggtools.model.run import Run, computing
-from ggtools.ops.runnable import open_runnable
+from ggtools.runnable import open_runnable
 from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
 from tests.support import oracles

@@ -8,11 +8,11 @@ import pytest
 
 import ggtools
 from ggtools.calibration.prior import from_norms
+from ggtools.conversion.choose import quantizable
+from ggtools.conversion.translate import open_model
 from ggtools.model import from_gguf
 from ggtools.model.parts import Norm
 from ggtools.model.run import Run, computing
-from ggtools.ops.choose import quantizable
-from ggtools.ops.translate import open_model
 from tests.support.families import CASES
 from tests.support.files import change_weights, read_gguf
 

@@ -27,8 +27,8 @@ DOWN = "blk.1.ffn_down.weight"
 
 @pytest.fixture(autouse=True)
 def fewer_tokens(monkeypatch):
-    monkeypatch.setattr("ggtools.ops.calibrator.FEEDBACK_TOKENS", 4096)
-    monkeypatch.setattr("ggtools.ops.calibrator.SENSITIVITY_TOKENS", 256)
+    monkeypatch.setattr("ggtools.conversion.calibrator.FEEDBACK_TOKENS", 4096)
+    monkeypatch.setattr("ggtools.conversion.calibrator.SENSITIVITY_TOKENS", 256)
 
 
 def change_projections(folder, change):
@@ -242,7 +242,7 @@ def test_the_layer_check_alone_finds_scrambled_rows(tiny, tmp_path, out, monkeyp
         folder = shutil.copytree(folder, tmp_path / "model")
         change_json(folder / "config.json", lambda c: c["rope_parameters"].update(truncate=False))
     ggtools.convert(folder, out, mix, verify=True)
-    monkeypatch.setattr("ggtools.ops.verify.judge_weights", lambda *_: ([], None))
+    monkeypatch.setattr("ggtools.checks.verification.judge_weights", lambda *_: ([], None))
     (file := Broken(out)).alter("blk.1.attn_v.weight", lambda rows: np.roll(rows, 1, axis=0))
     report = ggtools.verify(folder, file.save(out))
     assert [fault[:17] for fault in report.faults] == ["layer 1 is off by"]

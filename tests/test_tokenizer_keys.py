@@ -11,7 +11,7 @@ from ggtools.checks.tokens import HARD_TEXTS, TokenCheck
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.keys import demanded_type
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
-from ggtools.ops.runnable import open_runnable
+from ggtools.runnable import open_runnable
 from tests.support import oracles
 from tests.support.files import Broken, change_json
 from tests.support.tokenizers_ import (

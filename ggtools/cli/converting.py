@@ -17,7 +17,7 @@ from ggtools.units import format_size
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from ggtools.ops.job import ConvertedFile
+    from ggtools.conversion.job import ConvertedFile
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ggtools.cli.terminal import progress_bars, say, say_json, tell
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
-    from ggtools.ops.written import Written
+    from ggtools.pipeline.written import Written
 
 
 def run_writer(operation: Callable[..., "Written"], as_json: bool, **arguments: Any) -> None:

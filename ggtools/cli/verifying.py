@@ -12,8 +12,8 @@ from ggtools.cli.terminal import progress_bars, say, say_json, table
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
+    from ggtools.checks.verification import Report
     from ggtools.checks.weights import Proof
-    from ggtools.ops.verify import Report
 
 _MOST_SHOWN = 10
 

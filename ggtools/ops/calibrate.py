@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
+from ggtools.arguments import public
 from ggtools.calibration.inputs import BATCH_TOKENS
+from ggtools.conversion.calibrator import Calibrator
+from ggtools.conversion.translate import open_model
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats import imatrix
-from ggtools.ops.arguments import public
-from ggtools.ops.calibrator import Calibrator
-from ggtools.ops.translate import open_model
-from ggtools.ops.written import Written, file_path, write_all
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out
 from ggtools.pipeline.targets import check_targets
+from ggtools.pipeline.written import Written, file_path, write_all
 
 DEFAULT_TOKENS = 4096
 

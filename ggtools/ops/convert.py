@@ -8,26 +8,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ggtools.arguments import public
 from ggtools.calibration import prior
+from ggtools.conversion import choose
+from ggtools.conversion.budget import Budget, stated_budget
+from ggtools.conversion.job import PLACEHOLDER, ConvertedFile, Job, named_for
+from ggtools.conversion.translate import Opened, open_model
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
-from ggtools.ops import choose
-from ggtools.ops.arguments import public
-from ggtools.ops.budget import Budget, stated_budget
-from ggtools.ops.job import PLACEHOLDER, ConvertedFile, Job, named_for
-from ggtools.ops.translate import Opened, open_model
-from ggtools.ops.written import file_path
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers, fill
 from ggtools.pipeline.plan import Output, oversized
 from ggtools.pipeline.staging import staged
 from ggtools.pipeline.targets import check_targets, stale_files
+from ggtools.pipeline.written import file_path
 from ggtools.quant.codec import Sink
 from ggtools.quant.mixes import Mix, find_mix
 from ggtools.units import parse_size
 
 if TYPE_CHECKING:
-    from ggtools.ops.verify import Report
+    from ggtools.checks.verification import Report
 
 DEFAULT_MIX = "q4_k_m"
 METHODS = ("none", "norms", "quick", "best")
@@ -73,7 +73,7 @@ def _calibrated(
     workers: Workers,
 ) -> tuple[list[Job], Callable[[Sink], None] | None]:
     """The jobs after a run on text, and what will supply their tensors if tasks will not."""
-    from ggtools.ops.calibrator import Calibrator
+    from ggtools.conversion.calibrator import Calibrator
 
     calibrator = Calibrator(jobs[0].model, text, thread_count(workers.threads), workers.progress)
     if method == "quick":
@@ -93,8 +93,8 @@ def _calibrated(
 def _verify(
     opened: Opened, jobs: list[Job], temporaries: Mapping[Output, Path], workers: Workers
 ) -> "list[Report]":
-    from ggtools.ops.runnable import runnable
-    from ggtools.ops.verify import verify_opened
+    from ggtools.checks.verification import verify_opened
+    from ggtools.runnable import runnable
 
     reports = verify_opened(
         runnable(opened.source or opened.gguf),

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggtools.arguments import public
 from ggtools.errors import GGToolsError
 from ggtools.files import File, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.locate import locate, read_checkpoint
-from ggtools.ops.arguments import public
 from ggtools.ops.dump import Key, summarise_key, summarise_setting
-from ggtools.ops.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.pipeline.targets import is_read_with_weights
+from ggtools.source.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.tensors import Tensor
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ggtools.arguments import public
 from ggtools.checks.loading import load_problems
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
@@ -15,7 +16,6 @@ from ggtools.formats.checkpoint import Checkpoint, Value, plain
 from ggtools.formats.folder import Folder
 from ggtools.formats.header import type_name
 from ggtools.formats.locate import locate, read_checkpoint
-from ggtools.ops.arguments import public
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
 from ggtools.tensors import Tensor

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ggtools.arguments import public
 from ggtools.chat import ChatTemplate
 from ggtools.checks.loading import load_problems
 from ggtools.errors import GGToolsError, listing
@@ -16,15 +17,14 @@ from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, plain
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER, Folder, LocalFolder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
 from ggtools.formats.tokens import PREFIX, TEMPLATE, template_key
-from ggtools.ops.arguments import public
-from ggtools.ops.settings_files import SettingsFiles, read_templates
-from ggtools.ops.values import gguf_setting
-from ggtools.ops.written import Written, copies, file_path, folder_path, side_files, write_all
+from ggtools.formats.values import gguf_setting
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output, lay_out, shard_index
 from ggtools.pipeline.staging import recover
 from ggtools.pipeline.targets import in_place_target
+from ggtools.pipeline.written import Written, copies, file_path, folder_path, side_files, write_all
+from ggtools.source.settings_files import SettingsFiles, read_templates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,8 @@ from ggtools.arch import FAMILIES
 from ggtools.arch.family import Family
 from ggtools.arch.rope import FREQUENCIES, LONG, SHORT
 from ggtools.arch.rules import Pool
+from ggtools.arguments import public
+from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION, draw
 from ggtools.dtypes import BF16, DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
@@ -19,12 +21,10 @@ from ggtools.formats.folder import SINGLE
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.jsontext import parse_json
-from ggtools.ops.arguments import public
-from ggtools.ops.translate import SOURCE_KEY, SOURCE_KEY_VERSION, draw
-from ggtools.ops.written import Written, folder_path, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, Output, lay_out
+from ggtools.pipeline.written import Written, folder_path, write_all
 from ggtools.quant.codec import BadValuesError, decode, encode
 from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS

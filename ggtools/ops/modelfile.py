@@ -17,9 +17,9 @@ from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.formats.tokens import SUPPRESSED
 from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
-from ggtools.ops.written import write_all
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output
+from ggtools.pipeline.written import write_all
 
 _MARK = "\ue000"
 _PLAIN = re.compile(r'[^"\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*')

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggtools.arguments import public
+from ggtools.conversion import choose
+from ggtools.conversion.job import Job
+from ggtools.conversion.translate import draw, metadata_of
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
@@ -16,10 +20,6 @@ from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.model import from_gguf
 from ggtools.model.attention import Attention
-from ggtools.ops import choose
-from ggtools.ops.arguments import public
-from ggtools.ops.job import Job
-from ggtools.ops.translate import draw, metadata_of
 from ggtools.quant.mixes import MIXES
 from ggtools.source.config import Config
 from ggtools.source.loading import read_config

@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
+from ggtools.arguments import public
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import SINGLE, Folder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
-from ggtools.ops.arguments import public
-from ggtools.ops.written import Written, copies, file_path, side_files, write_all
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import lay_out_parts, oversized
+from ggtools.pipeline.written import Written, copies, file_path, side_files, write_all
 from ggtools.units import parse_size
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
+from ggtools.arguments import public
+from ggtools.conversion.choose import find_type
 from ggtools.dtypes import F32, SAFETENSORS_DTYPES
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.gguf import MAX_RANK
 from ggtools.formats.locate import open_checkpoint
-from ggtools.ops.arguments import public
-from ggtools.ops.choose import find_type
-from ggtools.ops.values import gguf_value
-from ggtools.ops.written import Written, file_path, write_all
+from ggtools.formats.values import gguf_value
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, Format, lay_out
+from ggtools.pipeline.written import Written, file_path, write_all
 from ggtools.quant.codec import Floats
 from ggtools.tensors import InMemory, Tensor
 

@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 
+from ggtools.conversion.translate import draw
 from ggtools.dtypes import BF16, DTYPES, F16, F32
-from ggtools.ops.translate import draw
 from ggtools.pipeline.execute import Workers, write
 from ggtools.pipeline.plan import Entry, lay_out_parts
 from ggtools.quant.codec import encode

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 
+from ggtools.conversion import choose
 from ggtools.dtypes import DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf
 from ggtools.formats.checkpoint import Checkpoint
-from ggtools.ops import choose
 from ggtools.units import format_size, parse_size
 
 FULLNESS = 0.99

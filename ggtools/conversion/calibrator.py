@@ -12,6 +12,7 @@ from ggtools.calibration.allocation import allocate
 from ggtools.calibration.inputs import NotFiniteError, measure_importance
 from ggtools.calibration.sensitivity import Sensitivity, estimate_costs, measure_sensitivity
 from ggtools.calibration.sweep import Sweep
+from ggtools.conversion import choose
 from ggtools.dtypes import F32, DType
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
@@ -19,11 +20,10 @@ from ggtools.formats import imatrix
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.model.run import computing
 from ggtools.model.text import SEQUENCE_LENGTH
-from ggtools.ops import choose
-from ggtools.ops.runnable import runnable
 from ggtools.parallel import Progress
 from ggtools.pipeline.plan import Entry
 from ggtools.quant.codec import Guidance, Sink, encode, naming
+from ggtools.runnable import runnable
 from ggtools.tensors import Rearranged
 from ggtools.units import format_size
 

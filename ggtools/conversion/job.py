@@ -6,18 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ggtools.conversion import choose
 from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.files import StrPath
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
-from ggtools.ops import choose
 from ggtools.pipeline.plan import Entry, Output, lay_out_parts
 from ggtools.quant.codec import Guidance, is_float
 from ggtools.quant.mixes import Mix
 
 if TYPE_CHECKING:
-    from ggtools.ops.verify import Report
+    from ggtools.checks.verification import Report
 
 PLACEHOLDER = "{quant}"
 

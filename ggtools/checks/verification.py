@@ -1,0 +1,234 @@
+"""Puts the checks together, into one report for each file."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ggtools.checks import prompts
+from ggtools.checks.agreement import Agreement
+from ggtools.checks.findings import Finding, runtime_limit
+from ggtools.checks.forward import Contender, run_side_by_side
+from ggtools.checks.loading import container_problems
+from ggtools.checks.structure import Comparison, Pair
+from ggtools.checks.tally import Tally
+from ggtools.checks.tokens import TokenCheck
+from ggtools.checks.weights import Proof, judge_weights
+from ggtools.errors import GGToolsError, listing
+from ggtools.files import LocalFile, StrPath
+from ggtools.formats import sampling
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.gguf import encode_value
+from ggtools.formats.header import Header, UnloadableError
+from ggtools.formats.locate import open_gguf
+from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
+from ggtools.model import from_gguf
+from ggtools.model.from_gguf.splitting import UnknownSplittingError
+from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
+from ggtools.model.network import Model
+from ggtools.model.parts import Linear
+from ggtools.model.run import Weight, computing
+from ggtools.parallel import Progress, thread_count
+from ggtools.runnable import Runnable
+from ggtools.source.tokenizer.encoding import SourceEncoder
+from ggtools.tensors import Tensor
+from ggtools.vocab.splitting import candidates
+
+DEFAULT_TOKENS, DEFAULT_TEXT_TOKENS = 64, 2048
+
+
+@dataclass(frozen=True)
+class Report:
+    file: str
+    size: int
+    faults: tuple[str, ...]
+    limits: tuple[str, ...]
+    """Differences that no GGUF could avoid, and what could not be checked. They do not fail."""
+    first_bad_layer: int | None
+    agreement: Agreement | None
+    """None if the file is too unlike its source to run beside it."""
+    proof: Proof | None
+    """How its weights are known to be the source's. None if it has a fault."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    @property
+    def kl(self) -> float:
+        return self.agreement.kl if self.agreement else math.nan
+
+
+@dataclass
+class _Candidate:
+    checkpoint: Checkpoint
+    findings: list[Finding] = field(default_factory=list)
+    comparison: Comparison | None = None
+    contender: Contender | None = None
+    agreement: Agreement | None = None
+    proof: Proof | None = None
+
+    def report(self, name: str) -> Report:
+        faults = [finding for finding in self.findings if finding.is_fault]
+        return Report(
+            name,
+            sum(file.size for file in self.checkpoint.files),
+            tuple(finding.message for finding in faults),
+            tuple(finding.message for finding in self.findings if not finding.is_fault),
+            min((finding.layer for finding in faults if finding.layer is not None), default=None),
+            self.agreement,
+            None if faults else self.proof,
+        )
+
+
+def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[Finding]:
+    header = Header(file)
+    if not has_tokenizer(header):
+        return [Finding("the file has no tokenizer, so none was checked", is_fault=False)]
+    runtime, encoder = RuntimeTokenizer(header), source.tokenizer
+    if isinstance(encoder, SourceEncoder):
+        try:
+            return TokenCheck(encoder, runtime).findings(text)
+        except UnknownSplittingError as error:
+            if not (known := candidates(encoder.tokenizer.pieces)):
+                raise
+            return [Finding(f"{error}; the source's is {known[0].names[0]!r}")]
+    if encoder is None:
+        return [
+            Finding("the source has no tokenizer, so the file's was not checked", is_fault=False)
+        ]
+    ours, theirs = (
+        {
+            key: encode_value(value)
+            for key, value in each.metadata.items()
+            if key.startswith(("tokenizer.", sampling.PREFIX))
+        }
+        for each in (encoder.header.checkpoint, file)
+    )
+    changed = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
+    samplers = [key for key in changed if key.startswith(sampling.PREFIX)]
+    findings = (
+        [runtime_limit(f"the default sampling differs in {listing(samplers)}")] if samplers else []
+    )
+    if others := [key for key in changed if key not in samplers]:
+        findings.append(Finding(f"the tokenizer differs in {listing(others)}"))
+    return findings
+
+
+def _kept_rows(source: Runnable, file: Model) -> int:
+    """Other converters drop embedding rows that have no token."""
+    rows, every = file.embedding.tensor.rows, source.model.embedding.tensor.rows
+    tokenizer = source.tokenizer if rows < every else None
+    if isinstance(tokenizer, SourceEncoder) and rows >= len(tokenizer.tokenizer.pieces.ids):
+        return rows
+    return every
+
+
+def _with_rows(model: Model, rows: int) -> Model:
+    if rows == model.embedding.tensor.rows:
+        return model
+    embedding, head = (
+        Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.weight)
+    )
+    return dataclasses.replace(model, embedding=embedding, head=Linear(head))
+
+
+def _outline(model: Model) -> tuple[int, ...]:
+    return len(model.layers), *model.embedding.tensor.shape
+
+
+@dataclass
+class _Verification:
+    source: Runnable
+    text: Path | None
+    tokens: int
+    threads: int
+    progress: Progress | None
+    _trimmed: dict[int, Model] = field(default_factory=dict)
+
+    def compare_headers(self, candidate: _Candidate) -> None:
+        """Settings, shapes and the tokenizer."""
+        try:
+            if problems := container_problems(candidate.checkpoint):
+                raise UnloadableError(problems[0])
+            model = from_gguf.build(candidate.checkpoint)
+            sample = next(prompts.passages(self.text)) if self.text else None
+            about_tokens = _check_tokens(self.source, candidate.checkpoint, sample)
+        except UnloadableError as error:
+            candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
+            return
+        rows = _kept_rows(self.source, model)
+        source = self._trimmed.setdefault(rows, _with_rows(self.source.model, rows))
+        candidate.comparison = Comparison(source, model)
+        candidate.contender = Contender(model, Tally(candidate.comparison.pairs))
+        candidate.findings += candidate.comparison.findings + about_tokens
+
+    def run(self, contenders: Sequence[_Candidate]) -> None:
+        """Files run together unless they keep different numbers of spare embedding rows."""
+        for source in self._trimmed.values():
+            group = [
+                (each, each.comparison, each.contender)
+                for each in contenders
+                if each.comparison and each.contender and each.comparison.source is source
+                if _outline(each.comparison.file) == _outline(source)
+            ]
+            if not group:
+                continue
+            context = min(comparison.exact_context for _, comparison, _ in group)
+            takes_text = any(has_tokenizer(Header(each.checkpoint)) for each, _, _ in group)
+            batches = self._batches(source, context, takes_text)
+            files = [contender for _, _, contender in group]
+            run_side_by_side(source, files, batches, self.tokens, self.threads, self.progress)
+
+    def _batches(self, source: Model, context: int, takes_text: bool) -> Iterable[np.ndarray]:
+        if (takes_text or self.text) and (tokenizer := self.source.tokenizer):
+            return prompts.batches(tokenizer, prompts.passages(self.text), self.tokens, context)
+        if self.text:
+            raise GGToolsError("--text needs a source with a tokenizer")
+        return [prompts.random_batch(source.embedding.tensor.rows, self.tokens, context)]
+
+    def _bases(self, comparison: Comparison) -> dict[Pair, Tensor]:
+        """Each pair's source weight before the adapter, found by pairing up the base likewise."""
+        if (base := self.source.base_model()) is None:
+            return {}
+        base = _with_rows(base, comparison.source.embedding.tensor.rows)
+        pairs = zip(comparison.pairs, Comparison(base, comparison.file).pairs, strict=True)
+        return {pair: before.source.tensor for pair, before in pairs}
+
+    def judge(self, candidate: _Candidate) -> None:
+        if not (candidate.comparison and (contender := candidate.contender)):
+            return
+        contender.tally.finish(self.threads, self.progress)
+        declared = str(candidate.checkpoint.get(ROUNDING_KEY)) == WITH_FEEDBACK
+        bases = self._bases(candidate.comparison)
+        findings, candidate.proof = judge_weights(contender.tally, declared, bases, self.threads)
+        candidate.findings += findings
+        if contender.layer_errors:
+            candidate.agreement, findings = contender.verdict()
+            candidate.findings += findings
+
+
+def verify_opened(
+    source: Runnable,
+    files: Mapping[str, StrPath],
+    *,
+    text: StrPath | None = None,
+    tokens: int | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> list[Report]:
+    """`files` maps the name to report to the path to read."""
+    path = None if text is None else LocalFile.at(text).path
+    tokens = tokens or (DEFAULT_TOKENS if text is None else DEFAULT_TEXT_TOKENS)
+    verification = _Verification(source, path, tokens, thread_count(threads), progress)
+    contenders = [_Candidate(open_gguf(file)) for file in files.values()]
+    with computing():
+        for candidate in contenders:
+            verification.compare_headers(candidate)
+        verification.run(contenders)
+        for candidate in contenders:
+            verification.judge(candidate)
+    return [candidate.report(name) for candidate, name in zip(contenders, files, strict=True)]

@@ -1,0 +1,1 @@
+"""From a source to planned files: its translation, the types of its tensors, and calibration."""

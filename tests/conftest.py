@@ -8,8 +8,9 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+import ggtools
 from tests.support.families import save_model
-from tests.support.places import SAMPLES
+from tests.support.places import MINI
 
 settings.register_profile(
     "seeded",
@@ -38,7 +39,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def sample(tmp_path):
     """A copy of the sample model, which needs no oracle."""
-    return shutil.copytree(SAMPLES / "mini-llama", tmp_path / "model")
+    return shutil.copytree(MINI, tmp_path / "model")
 
 
 @pytest.fixture
@@ -52,3 +53,9 @@ def out(tmp_path):
     """A path in a folder of its own, so that tests can see whatever is left behind."""
     (tmp_path / "out").mkdir()
     return tmp_path / "out" / "model.gguf"
+
+
+@pytest.fixture
+def model(out):
+    """The sample model as a quantized GGUF file, free to be changed."""
+    return ggtools.convert(MINI, out, "q4_k").files[0].path

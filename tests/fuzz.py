@@ -2,7 +2,7 @@
 
     python -m tests.fuzz gguf|safetensors|imatrix SECONDS
 
-tests/test_fuzz.py runs a short, seeded version of the same.
+tests/formats/test_fuzz.py runs a short, seeded version of the same.
 """
 
 import contextlib

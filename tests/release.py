@@ -111,7 +111,7 @@ def installed(folder, *requirements):
 def check_hub(python):
     """huggingface_hub's HTTP library, and what it retries, differ between its versions."""
     python.run("-m", "pip", "install", "--no-compile", "pytest", "hypothesis")
-    tests = ROOT / "tests" / "test_hub.py"
+    tests = ROOT / "tests" / "formats" / "test_hub.py"
     python.run("-m", "pytest", "-p", "no:cacheprovider", tests, GGTOOLS_CACHE=str(KEPT / "kernels"))
 
 

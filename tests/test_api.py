@@ -10,9 +10,8 @@ from safetensors.numpy import load_file
 import ggtools
 from ggtools.patterns import matching
 from tests.support.files import gguf_values, read_gguf
-from tests.support.places import SAMPLES
+from tests.support.places import MINI
 
-MINI = SAMPLES / "mini-llama"
 T = gguf.GGUFValueType
 VALUES = {
     "general.architecture": ("llama", "llama", [T.STRING]),

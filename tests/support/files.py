@@ -97,3 +97,7 @@ class Broken:
 
     def save(self, path):
         return write_gguf(path, self.keys, self.tensors)
+
+
+def set_value(folder, value, name="model.layers.1.mlp.up_proj.weight", where=(3, 5)):
+    change_weights(folder, lambda tensors: tensors[name].__setitem__(where, value))

@@ -154,3 +154,8 @@ def hub_model(name):
 
 def tensor_types(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def dequantize(data, dtype):
+    """The gguf package's reading of a quantized array."""
+    return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype.name])

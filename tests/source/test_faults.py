@@ -20,8 +20,9 @@ from tests.support.files import (
     cli,
     gguf_values,
     read_gguf,
+    set_value,
 )  # fmt: skip
-from tests.test_families import TEXT, assert_close
+from tests.support.logits import TEXT, assert_close
 
 UP, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -49,10 +50,6 @@ def unchanged(sample, out):
         return " ".join(notes)
 
     return check
-
-
-def set_value(folder, value, name=UP, where=(3, 5)):
-    change_weights(folder, lambda tensors: tensors[name].__setitem__(where, value))
 
 
 def shard(folder):

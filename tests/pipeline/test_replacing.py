@@ -14,10 +14,8 @@ import ggtools
 from ggtools.pipeline.staging import recover
 from tests.support import oracles
 from tests.support.files import assert_refused, change_weights, cli, gguf_values
-from tests.support.places import SAMPLES
-
-MINI = SAMPLES / "mini-llama"
-posix_only = pytest.mark.skipif(os.name != "posix", reason="uses signals or links")
+from tests.support.marks import posix_only
+from tests.support.places import MINI
 
 # A program with no handlers of its own, which gets a signal just before its nth rename.
 SIGNALLED = """

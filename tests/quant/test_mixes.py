@@ -12,10 +12,9 @@ from ggtools.quant.mixes import MIXES
 from tests.support import oracles
 from tests.support.families import save_model
 from tests.support.files import assert_refused, cli, gguf_values, read_gguf
-from tests.support.places import ROOT, SAMPLES
-from tests.test_families import assert_runs_as_in_llama_cpp
+from tests.support.logits import assert_runs_as_in_llama_cpp
+from tests.support.places import MINI, ROOT
 
-MINI = SAMPLES / "mini-llama"
 QUANTIZED = [name for name in MIXES if not name.startswith(("f", "bf"))]
 _SLIM = {"intermediate_size": 256, "num_hidden_layers": 16}
 SHAPES = {

@@ -10,9 +10,9 @@ import ggtools
 from ggtools.checks.tokens import HARD_TEXTS
 from tests.support import oracles
 from tests.support.files import cli, read_gguf
+from tests.support.logits import TEXT, our_logits
 from tests.support.places import ROOT, SAMPLES
 from tests.support.tokenizers_ import source_ids
-from tests.test_families import TEXT, our_logits
 
 TINY, MINI = SAMPLES / "tiny-llama", SAMPLES / "mini-llama"
 STORED = ROOT / "tests" / "data" / "mini-llama-logits.safetensors"

@@ -20,9 +20,7 @@ from ggtools.pipeline import cluster as clusters
 from ggtools.pipeline import dispatch, execute
 from tests.support import oracles
 from tests.support.files import change_json
-from tests.support.places import SAMPLES
-
-MINI = SAMPLES / "mini-llama"
+from tests.support.places import MINI
 
 
 @pytest.mark.parametrize("case", ["qwen3.5-moe", "gpt-oss", "gemma2"])

@@ -13,7 +13,7 @@ from ggtools.source.loading import load_source, open_folder
 from tests.support import oracles
 from tests.support.families import save_model
 from tests.support.files import assert_refused, change_json, cli
-from tests.test_families import TEXT
+from tests.support.logits import TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -19,13 +19,12 @@ from ggtools.quant.layouts import LAYOUTS
 from ggtools.runnable import open_runnable
 from tests.support import oracles
 from tests.support.families import CASES
-from tests.support.files import assert_refused, cli
-from tests.support.places import ROOT, SAMPLES
-from tests.test_families import TEXT, assert_runs_as_in_llama_cpp
-from tests.test_faults import set_value
-from tests.test_quant import theirs
+from tests.support.files import assert_refused, cli, set_value
+from tests.support.logits import TEXT, assert_runs_as_in_llama_cpp
+from tests.support.oracles import dequantize
+from tests.support.places import MINI, ROOT
 
-MINI, UNSEEN = SAMPLES / "mini-llama", ROOT / "LICENSE"
+UNSEEN = ROOT / "LICENSE"
 FAMILIES = [case for case in CASES if not case.startswith("llama-")]
 
 
@@ -45,7 +44,7 @@ def test_feedback_lowers_the_error_on_unseen_inputs(dtype):
     weights = random.normal(size=(40, width)).astype("f4")
     plain = encode(weights.view(np.uint8), F32, dtype, Guidance(np.square(inputs).mean(axis=0)))
     losses = [
-        np.square(inputs[5000:] @ (theirs(data, dtype) - weights).T).sum()
+        np.square(inputs[5000:] @ (dequantize(data, dtype) - weights).T).sum()
         for data in (plain, Feedback(inputs[:5000], 2).encode(weights, dtype))
     ]
     assert losses[1] < 0.45 * losses[0]

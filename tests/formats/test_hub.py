@@ -12,9 +12,8 @@ import time
 import pytest
 
 import ggtools
-from tests.support.places import SAMPLES
+from tests.support.places import MINI
 
-MINI = SAMPLES / "mini-llama"
 REPO, TOKEN = "owner/mini-llama", "hf_secretsecretsecret"
 MAIN, OTHER = "ab" * 20, "cd" * 20
 WEIGHTS = "model.safetensors"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ggtools import GGToolsError, jsontext
 from tests.support.places import SAMPLES
-from tests.test_formats import array_key, text
+from tests.support.raw_gguf import array_key, text
 
 CAPPED = """
 import resource

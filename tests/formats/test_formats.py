@@ -18,6 +18,7 @@ import ggtools
 from ggtools.formats.checkpoint import Strings, plain
 from ggtools.formats.gguf import encode_value
 from tests.support.files import assert_refused, cli, write_gguf
+from tests.support.raw_gguf import array_key, text
 
 KINDS = {
     "u1": "UINT8", "i1": "INT8", "u2": "UINT16", "i2": "INT16", "u4": "UINT32", "i4": "INT32",
@@ -132,10 +133,6 @@ def test_saving_as_bf16_and_reading_rows(tmp_path):
         np.testing.assert_array_equal(got, expected[rows].astype(np.float32))
 
 
-def text(value):
-    return struct.pack("<Q", len(value)) + value
-
-
 def gguf_bytes(
     version=3, tensor_count=2, key_count=1, key=None, second=(b"b", [8], 0, 32), tail=64
 ):
@@ -146,10 +143,6 @@ def gguf_bytes(
             f"<I{len(dimensions)}QIQ", len(dimensions), *dimensions, kind, offset
         )
     return data + bytes(-len(data) % 32 + tail)
-
-
-def array_key(kind, count):
-    return text(b"k") + struct.pack("<IIQ", 9, kind, count)
 
 
 MALFORMED_GGUF = {

@@ -7,9 +7,8 @@ import pytest
 import ggtools
 from tests.support import oracles
 from tests.support.files import Broken, assert_refused, change_json, cli
-from tests.support.places import SAMPLES
+from tests.support.places import MINI, SAMPLES
 
-MINI = SAMPLES / "mini-llama"
 PREFIX = "tokenizer.ggml."
 Q, K, DOWN = "blk.1.attn_q.weight", "blk.1.attn_k.weight", "blk.1.ffn_down.weight"
 

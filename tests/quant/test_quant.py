@@ -16,6 +16,7 @@ from ggtools.dtypes import BF16, F16, F32, GGUF_DTYPES
 from ggtools.errors import GGToolsError
 from ggtools.quant.codec import Guidance, decode, encode
 from ggtools.quant.layouts import LAYOUTS
+from tests.support.oracles import dequantize
 
 every_type = pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
 seeds = st.integers(0, 2**32 - 1)
@@ -27,12 +28,8 @@ TYPICAL = {
 }  # fmt: skip
 
 
-def theirs(data, dtype):
-    return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype.name])
-
-
 def round_trip(values, dtype, guidance=None):
-    return theirs(encode(values.view(np.uint8), F32, dtype, guidance), dtype)
+    return dequantize(encode(values.view(np.uint8), F32, dtype, guidance), dtype)
 
 
 def rms(values, axis=None):
@@ -72,7 +69,7 @@ def test_our_type_table_is_the_gguf_packages():
 def test_any_bytes_decode_as_in_the_gguf_package(dtype, seed, rows, blocks):
     data = np.random.default_rng(seed).integers(0, 256, (rows, blocks * dtype.size), np.uint8)
     with np.errstate(invalid="ignore"):
-        expected, got = theirs(data, dtype), decode(data, dtype)
+        expected, got = dequantize(data, dtype), decode(data, dtype)
     assert np.array_equal(np.isnan(got), np.isnan(expected))
     assert np.array_equal(got.view("u4")[~np.isnan(got)], expected.view("u4")[~np.isnan(got)])
 

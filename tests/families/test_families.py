@@ -7,42 +7,15 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggtools
-from ggtools.checks.runs import FileRun
-from ggtools.model.run import Run, computing
-from ggtools.runnable import open_runnable
 from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
 from tests.support import oracles
 from tests.support.families import CASES, USES_GELU, WRAPPED, save_model
 from tests.support.files import Broken, change_json
+from tests.support.logits import TEXT, assert_close, assert_runs_as_in_llama_cpp, our_logits
 from tests.support.tokenizers_ import source_ids
 
-TEXT = (
-    "The river rises in 1066, and they'll say: def f(x): return x * 2. "
-    "It is not the end of it, 你好!"
-)
 every_case = pytest.mark.parametrize("case", [*CASES, *WRAPPED])
-
-
-def our_logits(model, ids, run=None):
-    network = open_runnable(model).model
-    run = run or Run(np.array([ids]), 2)
-    with computing():
-        return network.logits(network.hidden(run), run)[0]
-
-
-def assert_close(got, expected, deviations):
-    assert abs(got - expected).max() <= deviations * expected.std()
-
-
-def assert_runs_as_in_llama_cpp(quantized, case):
-    """Exactly, on llama.cpp's decoding of it. Its own kernels add only what 8-bit inputs do."""
-    ids, exact = oracles.llama_logits(oracles.decoded_by_llama_cpp(quantized), TEXT)
-    assert_close(our_logits(quantized, ids), exact, 2e-2 if case.startswith(USES_GELU) else 1e-3)
-    ours = our_logits(quantized, ids, FileRun(np.array([ids]), 2, on_cpu=range(1)))
-    theirs = oracles.llama_logits(quantized, TEXT)[1]
-    errors = [np.median(np.linalg.norm(each - exact, axis=1)) for each in (ours, theirs)]
-    assert errors[0] == pytest.approx(errors[1], rel=0.25)
 
 
 @every_case

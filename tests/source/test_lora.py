@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 import ggtools
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli
-from tests.test_families import TEXT, assert_close
+from tests.support.logits import TEXT, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

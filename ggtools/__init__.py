@@ -2,6 +2,9 @@
 
 Every command of the `ggtools` program is a function here. They are imported on first
 use, so that a small job does not pay for the start-up of a large one.
+
+Bad input, or a failed read or write, raises `GGToolsError`. The functions' examples run in a
+checkout, where `mini.gguf` is `samples/mini-llama` converted to q4_k_m.
 """
 
 import importlib
@@ -10,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from ggtools.errors import GGToolsError
 
 if TYPE_CHECKING:
+    from ggtools.conversion.writing import VerificationError
     from ggtools.ops.calibrate import calibrate
-    from ggtools.ops.convert import VerificationError, convert
+    from ggtools.ops.convert import convert
     from ggtools.ops.diff import diff
     from ggtools.ops.dump import dump, read_key
     from ggtools.ops.edit import edit
@@ -25,19 +29,54 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "GGToolsError", "VerificationError", "calibrate", "convert", "diff", "dump", "edit", "export",
-    "generate", "merge", "modelfile", "open", "rank", "read", "read_key", "save", "size", "split",
+    "GGToolsError",
+    "VerificationError",
+    "calibrate",
+    "convert",
+    "diff",
+    "dump",
+    "edit",
+    "export",
+    "generate",
+    "merge",
+    "modelfile",
+    "open",
+    "rank",
+    "read",
+    "read_key",
+    "save",
+    "size",
+    "split",
     "verify",
-]  # fmt: skip
+]
 
 _MODULE_OF = {
-    "VerificationError": "convert", "read_key": "dump", "merge": "split", "rank": "verify",
-    "open": "tensors", "read": "tensors", "save": "tensors",
-}  # fmt: skip
+    "VerificationError": "conversion.writing",
+    "calibrate": "ops.calibrate",
+    "convert": "ops.convert",
+    "diff": "ops.diff",
+    "dump": "ops.dump",
+    "edit": "ops.edit",
+    "export": "ops.export",
+    "generate": "ops.generate",
+    "merge": "ops.split",
+    "modelfile": "ops.modelfile",
+    "open": "ops.tensors",
+    "rank": "ops.verify",
+    "read": "ops.tensors",
+    "read_key": "ops.dump",
+    "save": "ops.tensors",
+    "size": "ops.size",
+    "split": "ops.split",
+    "verify": "ops.verify",
+}
 
-if not TYPE_CHECKING:
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'ggtools' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"ggtools.ops.{_MODULE_OF.get(name, name)}"), name)
+        return getattr(importlib.import_module(f"ggtools.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

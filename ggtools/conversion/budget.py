@@ -11,10 +11,20 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.units import format_size, parse_size
 
 FULLNESS = 0.99
-_LADDER = (
-    "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "IQ4_NL", "Q4_1", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0",
+_CANDIDATES = (
+    "Q2_K",
+    "Q3_K",
+    "IQ4_XS",
+    "Q4_K",
+    "IQ4_NL",
+    "Q4_1",
+    "Q5_K",
+    "Q5_0",
+    "Q5_1",
+    "Q6_K",
+    "Q8_0",
     "BF16",
-)  # fmt: skip
+)
 
 
 def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None) -> int | None:
@@ -29,8 +39,8 @@ def stated_budget(model: Checkpoint, size: int | str | None, bits: float | None)
 
 def _smaller_than(top: DType, columns: int) -> list[DType]:
     """The types worth trying for rows of this length, the smallest first."""
-    ladder = (DTYPES[name] for name in _LADDER)
-    return [dtype for dtype in ladder if columns % dtype.block == 0 and dtype.bits < top.bits]
+    types = (DTYPES[name] for name in _CANDIDATES)
+    return [dtype for dtype in types if columns % dtype.block == 0 and dtype.bits < top.bits]
 
 
 class Budget:
@@ -42,16 +52,18 @@ class Budget:
         choices: choose.Choices,
         file_size: Callable[[Mapping[str, DType]], int],
     ) -> None:
-        self.file_size, unit = file_size, gguf.alignment(model.metadata)
+        self.file_size = file_size
+        unit = gguf.alignment(model.metadata)
         self.lossless, _ = choose.choose_types(model, None, choices)
         self.options: dict[str, dict[DType, int]] = {}
         for name in choose.quantizable(model):
-            tensor, top = model.tensors[name], self.lossless[name]
+            tensor = model.tensors[name]
+            top = self.lossless[name]
             if choose.is_lossy(tensor.dtype) and tensor.dtype.name != "MXFP4":
                 choose.check_requantizing(model, [name], choices)
             fixed = name in choices.forced or (choose.is_lossy(top) and not choices.requantize)
             types = [top] if fixed else [*_smaller_than(top, tensor.columns), top]
-            self.options[name] = {t: gguf.padded(t.nbytes(tensor.count), unit) for t in types}
+            self.options[name] = {t: gguf.stored_size(tensor.count, t, unit) for t in types}
 
     def smallest(self) -> dict[str, DType]:
         return self.lossless | {name: next(iter(sizes)) for name, sizes in self.options.items()}

@@ -1,6 +1,6 @@
-"""One quant of a model on its way to disk, and the summary that callers get of it."""
+"""One file of a conversion on its way to disk, and the summary that callers get of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING
 
 from ggtools.conversion import choose
 from ggtools.dtypes import DTYPES, F32, DType
-from ggtools.files import StrPath
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.pipeline.plan import Entry, Output, lay_out_parts
-from ggtools.quant.codec import Guidance, is_float
+from ggtools.quant.codec import Guidance, Sink, is_float
 from ggtools.quant.mixes import Mix
+from ggtools.source.loading import Source
 
 if TYPE_CHECKING:
     from ggtools.checks.verification import Report
 
-PLACEHOLDER = "{quant}"
+Sweep = Callable[[Sequence[Entry], Sink], None]
+"""Encodes entries with error feedback, and hands their rows to the sink."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class PlannedTensor:
 
 @dataclass(frozen=True)
 class ConvertedFile:
-    """One quant of the model. It has several `paths` if it is split."""
+    """One file of a conversion. It has several `paths` if it is split."""
 
     quant: str
     paths: tuple[Path, ...]
@@ -48,21 +49,23 @@ class ConvertedFile:
         return self.paths[0]
 
 
-def named_for(pattern: StrPath, mix: Mix | None) -> Path:
-    return Path(str(pattern).replace(PLACEHOLDER, mix.name if mix else "custom"))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
+    """All that is needed to write one GGUF file, whole or in parts, and to verify it."""
+
     model: Checkpoint
     path: Path
     mix: Mix | None
     types: Mapping[str, DType]
     fallbacks: Mapping[str, DType]
+    """The types that were wanted for rows that their blocks do not divide."""
     part_limit: int | None = None
+    recipe_path: Path | None = None
+    source: Source | None = None
+    """What to verify it against. None if `model` was a GGUF file to begin with."""
     guidance: Mapping[str, Sequence[Guidance]] = field(default_factory=dict)
-    swept: bool = False
-    """Whether its quantized tensors come from the sweep with error feedback."""
+    sweep: Sweep | None = None
+    """What supplies its quantized tensors, if the pipeline's tasks do not."""
 
     @property
     def is_float_mix(self) -> bool:
@@ -73,12 +76,14 @@ class Job:
         return [self._entry(name) for name in self.model.tensors]
 
     def _entry(self, name: str) -> Entry:
-        tensor, dtype = self.model.tensors[name], self.types[name]
+        tensor = self.model.tensors[name]
+        dtype = self.types[name]
         if dtype == tensor.dtype and not is_float(dtype):
             return Entry.copy(name, tensor)
         if not dtype.quantized:
             return Entry(name, tensor, dtype)
-        return Entry(name, tensor, dtype, self.guidance.get(name, ()), supplied=self.swept)
+        guidance = self.guidance.get(name, ())
+        return Entry(name, tensor, dtype, guidance, supplied=self.sweep is not None)
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -94,18 +99,31 @@ class Job:
     def size_with(self, types: Mapping[str, DType]) -> int:
         return replace(self, types=types).size
 
-    def recipe(self, pattern: StrPath) -> Output:
+    @cached_property
+    def recipe(self) -> Output | None:
+        if self.recipe_path is None:
+            return None
         types = {name: self.types[name].name for name in choose.quantizable(self.model)}
-        return Output.of_text(named_for(pattern, self.mix), recipe.to_text(types))
+        return Output.of_text(self.recipe_path, recipe.to_text(types))
+
+    @property
+    def _quant_name(self) -> str:
+        if self.mix:
+            return self.mix.name
+        lossless = all(entry.dtype in (entry.tensor.origin, F32) for entry in self.entries)
+        return "lossless" if lossless else "custom"
 
     def summary(self, report: "Report | None") -> ConvertedFile:
         wanted = {name: dtype.name for name, dtype in self.fallbacks.items()}
-        lossless = all(entry.dtype in (entry.tensor.origin, F32) for entry in self.entries)
         tensors = tuple(
             PlannedTensor(e.name, e.tensor.shape, e.dtype.name, e.nbytes, wanted.get(e.name))
             for e in self.entries
         )
-        quant = self.mix.name if self.mix else "lossless" if lossless else "custom"
-        bits = 8 * sum(tensor.nbytes for tensor in tensors) / self.model.parameters
-        paths = tuple(output.path for output in self.outputs)
-        return ConvertedFile(quant, paths, self.size, bits, tensors, report)
+        return ConvertedFile(
+            quant=self._quant_name,
+            paths=tuple(output.path for output in self.outputs),
+            size=self.size,
+            bits_per_weight=8 * sum(tensor.nbytes for tensor in tensors) / self.model.parameters,
+            tensors=tensors,
+            report=report,
+        )

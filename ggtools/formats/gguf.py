@@ -146,6 +146,11 @@ def padded(nbytes: int, unit: int) -> int:
     return nbytes + -nbytes % unit
 
 
+def stored_size(count: int, dtype: DType, unit: int) -> int:
+    """The bytes that a tensor of `count` weights adds to a file whose alignment is `unit`."""
+    return padded(dtype.nbytes(count), unit)
+
+
 def read_file(file: File) -> Checkpoint:
     """One file, even if it is part of a split model."""
     parser = _Parser(file)
@@ -246,7 +251,7 @@ def layout(
         record = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], dtype.gguf_id, end)
         parts += [_string(name), record]
         offsets.append(end)
-        end += padded(dtype.nbytes(math.prod(shape)), unit)
+        end += stored_size(math.prod(shape), dtype, unit)
     parts.append(bytes(-sum(map(len, parts)) % unit))
     header = b"".join(parts)
     return header, [len(header) + offset for offset in offsets], len(header) + end

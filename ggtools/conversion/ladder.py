@@ -1,0 +1,100 @@
+"""Plans the files of one model, one for each mix. They share its reading and its calibration."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ggtools.calibration import prior
+from ggtools.conversion import choose
+from ggtools.conversion.budget import Budget, stated_budget
+from ggtools.conversion.job import Job
+from ggtools.conversion.options import Destination, Quantization
+from ggtools.conversion.translate import Opened
+from ggtools.errors import GGToolsError
+from ggtools.parallel import thread_count
+from ggtools.pipeline.execute import Workers
+from ggtools.quant.codec import Guidance
+from ggtools.quant.mixes import Mix
+
+if TYPE_CHECKING:
+    from ggtools.conversion.calibrator import Calibrator
+
+
+class Ladder:
+    """`jobs` are decided from headers, as a dry run shows them. `calibrated` reads weights."""
+
+    def __init__(self, opened: Opened, options: Quantization, destination: Destination) -> None:
+        self.model = opened.gguf
+        self.notes: list[str] = []
+        self._source = opened.source
+        self._options = options
+        self._choices = self._stated_choices()
+        self.jobs = [self._job(mix, destination) for mix in options.mixes]
+        if (options.imatrix or options.runs_on_text) and not self._quantizes:
+            raise GGToolsError("importance needs a quantized --quant")
+        self._byte_limit = self._checked_limit()
+        self._imatrix = self._read_imatrix()
+
+    def _stated_choices(self) -> choose.Choices:
+        """--tensor-type overrides a recipe, and both override the mix."""
+        options = self._options
+        forced = choose.recipe_types(self.model, options.recipe) if options.recipe else {}
+        forced |= choose.forced_types(self.model, options.tensor_types)
+        return choose.Choices(forced, options.imatrix is not None, options.requantize)
+
+    def _job(self, mix: Mix | None, destination: Destination) -> Job:
+        types, fallbacks = choose.choose_types(self.model, mix, self._choices)
+        return Job(
+            model=self.model,
+            path=destination.path_for(mix),
+            mix=mix,
+            types=types,
+            fallbacks=fallbacks,
+            part_limit=destination.part_limit,
+            recipe_path=destination.recipe_for(mix),
+            source=self._source,
+        )
+
+    @property
+    def _quantizes(self) -> bool:
+        if self._options.has_budget:
+            return True
+        return any(dtype.quantized for job in self.jobs for dtype in job.types.values())
+
+    def _checked_limit(self) -> int | None:
+        limit = stated_budget(self.model, self._options.size, self._options.bits)
+        if limit is not None:
+            Budget(self.model, self._choices, self.jobs[0].size_with).check(limit)
+        return limit
+
+    def _read_imatrix(self) -> dict[str, list[Guidance]]:
+        if self._options.imatrix is None:
+            return {}
+        return choose.imatrix_guidance(self.model, self._options.imatrix, self.notes)
+
+    def calibrated(self, workers: Workers) -> list[Job]:
+        """The jobs with each column's importance, and under `best` with their final types."""
+        guidance = self._guidance_without_text()
+        if self._options.method == "quick":
+            guidance |= self._calibrator(workers).quick_guidance()
+        jobs = [replace(job, guidance=guidance) for job in self.jobs]
+        if self._options.method != "best":
+            return jobs
+        calibrator = self._calibrator(workers)
+        return [job if job.is_float_mix else self._best(job, calibrator) for job in jobs]
+
+    def _guidance_without_text(self) -> dict[str, list[Guidance]]:
+        if self._options.method == "none" or not self._quantizes:
+            return dict(self._imatrix)
+        return prior.from_norms(self.model, choose.quantizable(self.model)) | self._imatrix
+
+    def _calibrator(self, workers: Workers) -> "Calibrator":
+        from ggtools.conversion.calibrator import Calibrator  # It brings in the forward pass.
+
+        threads = thread_count(workers.threads)
+        return Calibrator(self.model, self._options.text, threads, workers.progress)
+
+    def _best(self, job: Job, calibrator: "Calibrator") -> Job:
+        """Spend the stated budget, or else the bytes that the job's mix would take."""
+        budget = Budget(self.model, self._choices, job.size_with)
+        types = budget.spend(self._byte_limit or job.size, calibrator.best_types)
+        return replace(job, types=types, fallbacks={}, sweep=calibrator.sweep)

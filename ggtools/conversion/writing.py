@@ -1,0 +1,92 @@
+"""Writes and verifies a conversion's list of files: all of them are kept, or none.
+
+Each job carries its own model, source and calibration, so the files need not be of one model.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggtools.conversion.job import Job, Sweep
+from ggtools.errors import GGToolsError
+from ggtools.pipeline.execute import Workers, fill
+from ggtools.pipeline.plan import Entry, Output
+from ggtools.pipeline.staging import staged
+from ggtools.pipeline.targets import check_targets, stale_files
+from ggtools.quant.codec import Sink
+
+if TYPE_CHECKING:
+    from ggtools.checks.verification import Report
+
+
+class VerificationError(GGToolsError):
+    """A converted file failed `verify`, and so nothing was kept. `report` says why."""
+
+    def __init__(self, report: "Report") -> None:
+        super().__init__(f"{report.file} failed verification and was not kept: {report.faults[0]}")
+        self.report = report
+
+
+def _outputs(jobs: Sequence[Job]) -> list[Output]:
+    models = [output for job in jobs for output in job.outputs]
+    recipes = [job.recipe for job in jobs if job.recipe]
+    return models + recipes
+
+
+def check_writable(jobs: Sequence[Job], inputs: Sequence[Path], force: bool) -> None:
+    """Refuse now what `write` would refuse."""
+    paths = [output.path for output in _outputs(jobs)]
+    check_targets(paths, inputs, force)
+    stale_files(paths, inputs, force)
+
+
+def _run_sweeps(jobs: Sequence[Job], sink: Sink) -> None:
+    """Jobs that share a sweep run it once."""
+    entries_of: dict[Sweep, list[Entry]] = {}
+    for job in jobs:
+        for entry in job.entries:
+            if job.sweep and entry.supplied:
+                entries_of.setdefault(job.sweep, []).append(entry)
+    for sweep, entries in entries_of.items():
+        sweep(entries, sink)
+
+
+def _verify(
+    jobs: Sequence[Job], temporaries: Mapping[Output, Path], workers: Workers
+) -> "dict[Job, Report]":
+    """Jobs that share a model run its source once."""
+    from ggtools.checks.verification import verify_opened
+    from ggtools.runnable import runnable
+
+    by_model: dict[int, list[Job]] = {}
+    for job in jobs:
+        by_model.setdefault(id(job.model), []).append(job)
+    reports: dict[Job, Report] = {}
+    for group in by_model.values():
+        source = runnable(group[0].source or group[0].model)
+        files = {str(job.outputs[0].path): temporaries[job.outputs[0]] for job in group}
+        found = verify_opened(source, files, threads=workers.threads, progress=workers.progress)
+        for job, report in zip(group, found, strict=True):
+            if not report.ok:
+                raise VerificationError(report)
+            reports[job] = report
+    return reports
+
+
+def write(
+    jobs: Sequence[Job],
+    inputs: Sequence[Path],
+    workers: Workers,
+    notes: list[str],
+    *,
+    force: bool,
+    verify: bool,
+) -> "dict[Job, Report]":
+    """With `verify`, the files get their names only once all have passed; returns the reports."""
+    outputs = _outputs(jobs)
+    with staged(outputs, inputs, force, notes=notes) as temporaries:
+        fill(outputs, temporaries, workers, partial(_run_sweeps, jobs))
+        if not verify:
+            return {}
+        return _verify(jobs, dict(zip(outputs, temporaries, strict=True)), workers)

@@ -87,8 +87,11 @@ class Job:
 
     @cached_property
     def outputs(self) -> list[Output]:
+        return self._lay_out(with_feedback=any(entry.supplied for entry in self.entries))
+
+    def _lay_out(self, with_feedback: bool) -> list[Output]:
         metadata = choose.with_file_type(self.model.metadata, self.mix, self.entries)
-        if any(entry.supplied for entry in self.entries):
+        if with_feedback:
             metadata[ROUNDING_KEY] = WITH_FEEDBACK
         return lay_out_parts(self.path, "gguf", metadata, self.entries, self.part_limit)
 
@@ -97,7 +100,10 @@ class Job:
         return sum(output.size for output in self.outputs)
 
     def size_with(self, types: Mapping[str, DType]) -> int:
-        return replace(self, types=types).size
+        """For a budget: the bytes in these types, with the key that a sweep adds."""
+        job = replace(self, types=types)
+        rounds = any(entry.dtype.quantized and not entry.verbatim for entry in job.entries)
+        return sum(output.size for output in job._lay_out(with_feedback=rounds))
 
     @cached_property
     def recipe(self) -> Output | None:

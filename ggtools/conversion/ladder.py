@@ -96,5 +96,7 @@ class Ladder:
     def _best(self, job: Job, calibrator: "Calibrator") -> Job:
         """Spend the stated budget, or else the bytes that the job's mix would take."""
         budget = Budget(self.model, self._choices, job.size_with)
-        types = budget.spend(self._byte_limit or job.size, calibrator.best_types)
+        # Where a recipe forces every type, nothing can shrink to make room for the sweep's key.
+        limit = self._byte_limit or max(job.size, job.size_with(budget.smallest()))
+        types = budget.spend(limit, calibrator.best_types)
         return replace(job, types=types, fallbacks={}, sweep=calibrator.sweep)

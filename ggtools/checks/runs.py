@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggtools.checks.tally import Tally
+from ggtools.dtypes import F32
 from ggtools.model.run import Run, Weight
 from ggtools.quant.activations import activation_block, round_activations
-from ggtools.quant.codec import Floats
+from ggtools.quant.codec import Floats, decode
+from ggtools.quant.product import Inputs
 
 
 @dataclass
@@ -35,16 +37,22 @@ class SourceRun(Run):
             for pair, tally in zip(pairs, self.tallies, strict=True)
         ]
 
+        twins = [self._twin_rows(index) for index in range(len(pairs))]
+        own_inputs, *twin_inputs = (Inputs(flat[rows]) for rows in (own, *twins))
+
         def compute(rows: tuple[int, int]) -> None:
-            source, outputs = weight.tensor.values(*rows), slice(*rows)
-            np.matmul(flat[own], source.T, out=out[own, outputs])
-            for index, (tally, pair) in enumerate(zip(self.tallies, pairs, strict=True)):
-                twin, values = self._twin_rows(index), source
-                if pair and fresh[index]:
+            stored, outputs = weight.tensor.read(*rows), slice(*rows)
+            own_inputs.times(stored, weight.tensor.dtype, out[own, outputs])
+            if not any(fresh) and self.first_twin is None:
+                return
+            source = decode(stored, weight.tensor.dtype)
+            for n, (tally, pair) in enumerate(zip(self.tallies, pairs, strict=True)):
+                values = source
+                if pair and fresh[n]:
                     values = tally.add(pair, top + rows[0], source, inputs)
-                elif pair and twin.stop > twin.start:
+                elif pair and twin_inputs[n].tokens:
                     values, _ = tally.examine(pair, top + rows[0], source, inputs)
-                np.matmul(flat[twin], values.T, out=out[twin, outputs])
+                twin_inputs[n].times(values.view(np.uint8), F32, out[twins[n], outputs])
 
         self.for_each_piece(compute, weight.tensor, len(flat))
         return out.reshape(*x.shape[:-1], -1)

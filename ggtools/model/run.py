@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from ggtools.parallel import for_each
 from ggtools.quant.codec import Floats
+from ggtools.quant.product import Inputs
 from ggtools.tensors import CHUNK_WEIGHTS, Tensor
 
 
@@ -65,8 +66,8 @@ class Run:
         self, function: Callable[[tuple[int, int]], None], tensor: Tensor, inputs: int
     ) -> None:
         """Share out ranges of a weight's rows, for a multiplication by `inputs` rows."""
-        # BLAS repacks x for every piece, so many inputs call for taller pieces.
-        height = min(2 * inputs, 1024, -(-tensor.rows // 2))
+        # Every piece reads all the inputs, so many inputs call for taller pieces.
+        height = min(inputs, 512, -(-tensor.rows // 2))
         pieces = list(tensor.chunks(max(CHUNK_WEIGHTS, height * tensor.columns)))
         for_each(function, pieces, min(self.threads, len(pieces)))
 
@@ -75,10 +76,11 @@ class Run:
         tensor, flat = weight.tensor, np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
         if self.observer:
             self.observer(weight, flat)
+        inputs = Inputs(flat)
         out = np.empty((len(flat), tensor.rows), np.float32)
 
         def compute(rows: tuple[int, int]) -> None:
-            np.matmul(flat, tensor.values(*rows).T, out=out[:, rows[0] : rows[1]])
+            inputs.times(tensor.read(*rows), tensor.dtype, out[:, slice(*rows)])
 
         self.for_each_piece(compute, tensor, len(flat))
         return out.reshape(*x.shape[:-1], tensor.rows)

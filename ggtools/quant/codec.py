@@ -1,5 +1,6 @@
 """Turns rows of one type into rows of another. Rows are 2-D arrays of bytes."""
 
+import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterator
@@ -53,10 +54,17 @@ def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
     return jit.kernel(module, builder, *arguments)
 
 
+def address_of(array: np.ndarray) -> int:
+    """Several times faster than `array.ctypes.data`, and each task needs a few under the GIL."""
+    if array.flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
+
+
 def aligned_rows(rows: int, width: int) -> Rows:
     """Starts on a cache line: vector stores that straddle two are much slower."""
     raw = np.empty(rows * width + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][: rows * width].reshape(rows, width)
+    return raw[-address_of(raw) % 64 :][: rows * width].reshape(rows, width)
 
 
 def _as_float(bits: int) -> float:

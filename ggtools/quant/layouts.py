@@ -17,6 +17,10 @@ from ggtools.dtypes import DTYPES, DType
 LANES = 16
 """Rows that a kernel works on at once."""
 
+FEEDBACK_REACH = 0.5
+"""The most that one stage of error feedback may shift a weight, as a share of its neighbours' RMS.
+To offset one very loud input, it would otherwise overwrite the weights of all the quiet ones."""
+
 Field = Literal["q", "s", "t", "d", "dmin"]
 
 

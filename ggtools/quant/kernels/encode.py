@@ -1,7 +1,7 @@
 """The encoder, specialised for each type by its `Layout` and `Effort`."""
 
 from ggtools.dtypes import DTYPES
-from ggtools.quant.kernels.floats import F32, INFINITY, MAGNITUDE, from_half, to_half, widen
+from ggtools.quant.kernels.floats import F32, INFINITY, MAGNITUDE, from_half, to_half
 from ggtools.quant.kernels.levels import build_exact_nearest, build_levels
 from ggtools.quant.kernels.packing import build_pack
 from ggtools.quant.kernels.search import EFFORTS, build_search, reciprocal
@@ -13,35 +13,27 @@ from ggtools.quant.kernels.simd import (
     absolute,
     bits_of,
     floats,
-    from_bits,
     inline,
     ints,
     largest,
-    load_columns,
     load_float,
     maximum,
     minimum,
+    square_root,
     stack,
     to_floats,
     to_ints,
     where,
 )
-from ggtools.quant.layouts import LAYOUTS, Layout
+from ggtools.quant.kernels.tiles import load_floats_tile
+from ggtools.quant.layouts import FEEDBACK_REACH, LAYOUTS, Layout
 
 
 @inline
 def _load_block(x: Vectors, size: int, kind: int, address: int, stride: int, last: int) -> Vector:
     """Transpose one block of each row into x; return the bits of its largest magnitude."""
-    words, peak = stack(LANES, ints(0)), ints(0)
-    width = 4 if kind == F32 else 2
-    for start in range(0, size, 4 * LANES // width):
-        load_columns(words, address + width * start, stride, last)
-        for i in range(LANES):
-            if kind == F32:
-                x[start + i] = from_bits(words[i])
-            else:
-                x[start + 2 * i] = widen(words[i], kind)
-                x[start + 2 * i + 1] = widen(words[i] >> 16, kind)
+    load_floats_tile(x, 0, size, kind, address, stride, last)
+    peak = ints(0)
     for i in range(size):
         peak = maximum(peak, bits_of(x[i]) & MAGNITUDE)
     return peak
@@ -129,18 +121,22 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
                 for i in range(j * group, (j + 1) * group):
                     fields[i] = to_ints(nearest(x[i] * inverse + shift if sign else x[i] * inverse))
             return
+        squares = floats(0)
         for step in range(size):
             errors[step] = floats(0)
+            squares += x[step] * x[step]
+        reach = square_root(squares * (1 / size)) * FEEDBACK_REACH
         for step in range(size):
             i, row = int(load_float(feedback + 4 * step)), feedback + 4 * size * (step + 1)
-            a, b, c, e = x[i], floats(0), floats(0), floats(0)  # Four sums hide the FMA latency.
+            a, b, c, e = floats(0), floats(0), floats(0), floats(0)  # Four hide the FMA latency.
             for m in range(0, step, 4):
                 a += errors[m] * load_float(row + 4 * m)
                 b += errors[m + 1] * load_float(row + 4 * m + 4)
                 c += errors[m + 2] * load_float(row + 4 * m + 8)
                 e += errors[m + 3] * load_float(row + 4 * m + 12)
             j = i // group
-            q = nearest((a + b + c + e - offsets[j]) * inverses[j])
+            shift = minimum(maximum(a + b + c + e, 0 - reach), reach)
+            q = nearest((x[i] + shift - offsets[j]) * inverses[j])
             fields[i], errors[step] = to_ints(q), x[i] - offsets[j] - scales[j] * level(q)
 
     return round_block

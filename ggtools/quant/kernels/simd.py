@@ -177,6 +177,7 @@ def _on_floats_only(name: str) -> Kernel:
 floats = primitive(FLOATS, (FLOATS,), lambda _, value: value)
 ints = primitive(INTS, (INTS,), lambda _, value: value)
 rint, floor, absolute = map(_on_floats_only, ("rint", "floor", "fabs"))
+square_root = _on_floats_only("sqrt")
 to_ints = primitive(INTS, (FLOATS,), lambda builder, v: builder.fptosi(v, INTS.llvm))
 to_floats = primitive(FLOATS, (INTS,), lambda builder, v: builder.sitofp(v, FLOATS.llvm))
 bits_of = primitive(INTS, (FLOATS,), lambda builder, v: builder.bitcast(v, INTS.llvm))

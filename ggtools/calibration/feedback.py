@@ -15,6 +15,7 @@ import numpy as np
 from ggtools.dtypes import F32, DType
 from ggtools.parallel import for_each
 from ggtools.quant.codec import Floats, Guidance, Rows, decode, encode
+from ggtools.quant.layouts import FEEDBACK_REACH
 
 PANEL = 256
 _SMALL_BLOCK = 32
@@ -24,6 +25,12 @@ _HEAD_DAMPING = 0.1
 def damping(tokens: int, columns: int) -> float:
     """The share by which H's diagonal grows: with few tokens, most correlations are chance."""
     return 0.25 + 2 * columns / tokens
+
+
+def _within_reach(weights: Floats, shift: Floats) -> Floats:
+    """The weights, shifted no further than `FEEDBACK_REACH` allows in each row."""
+    reach = FEEDBACK_REACH * np.sqrt(np.vecdot(weights, weights) / weights.shape[1])[:, None]
+    return np.asarray(weights + np.clip(shift, -reach, reach))
 
 
 def _panels(columns: int, width: int) -> list[slice]:
@@ -94,7 +101,8 @@ class _Panel:
         gains, guides = self.in_blocks
         errors, blocks = np.empty_like(wanted), []
         for block, guide in zip(_panels(len(gains), _SMALL_BLOCK), guides, strict=True):
-            adjusted = wanted[:, block] + errors[:, : block.start] @ gains[: block.start, block]
+            shift = errors[:, : block.start] @ gains[: block.start, block]
+            adjusted = _within_reach(wanted[:, block], shift)
             blocks.append(encode(adjusted.view(np.uint8), F32, dtype, guide))
             errors[:, block] = wanted[:, block] - decode(blocks[-1], dtype)
         return np.concatenate(blocks, axis=1)
@@ -146,14 +154,14 @@ class Feedback:
         spans = [slice(dtype.nbytes(each.start), dtype.nbytes(each.stop)) for each in self.places]
         steps = list(zip(self.panels, self.places, spans, strict=True))
         for (panel, place, span), cost in zip(steps, self._helped, strict=True):
-            wanted = weights[:, place] + errors[:, : panel.start] @ self.gains[: panel.start, panel]
-            out[:, span] = cost.encode(wanted, dtype)
+            shift = errors[:, : panel.start] @ self.gains[: panel.start, panel]
+            out[:, span] = cost.encode(_within_reach(weights[:, place], shift), dtype)
             errors[:, panel] = weights[:, place] - decode(out[:, span], dtype)
         for (panel, place, span), cost in zip(steps, self._alone, strict=True):
             pull = errors[:, : panel.start] @ self.gains[panel, : panel.start].T
             pull += errors[:, panel.stop :] @ self.gains[panel.stop :, panel]
             shift = pull @ cost.inverse
-            again = cost.encode(weights[:, place] + shift, dtype)
+            again = cost.encode(_within_reach(weights[:, place], shift), dtype)
             changed = weights[:, place] - decode(again, dtype)
             better = cost.costs(changed + shift) < cost.costs(errors[:, panel] + shift)
             out[better, span], errors[better, panel] = again[better], changed[better]
@@ -185,7 +193,7 @@ class HeadFeedback:
         shares = self.shares.astype(np.float32)
         for step in range(size):
             rows = np.arange(heads) * size + self.order[:, step]
-            wanted = weights[rows] + (shares[:, step, None, :step] @ errors[:, :step])[:, 0]
-            out[rows] = columns.encode(wanted, dtype)
+            shift = (shares[:, step, None, :step] @ errors[:, :step])[:, 0]
+            out[rows] = columns.encode(_within_reach(weights[rows], shift), dtype)
             errors[:, step] = weights[rows] - decode(out[rows], dtype)
         return out

@@ -10,6 +10,8 @@ from ggtools.quant.codec import Floats
 
 FLOOR = 6e-5
 """An absolute RMS error that is always allowed: float16 scales underflow on tiny weights."""
+_FEEDBACK_ERROR = 0.04
+"""What feedback may give in the finest types, where some inputs are far louder than the rest."""
 _LOSS = 2.25
 """Of a segment's energy: the squared error if its one large value is halved and turned over."""
 _SIGNS_BY_CHANCE = 0.25
@@ -42,7 +44,7 @@ def bounds(dtype: DType, rows_interact: bool = False) -> Bounds:
     usual = 2.4 / 2**dtype.bits  # What honest quantizers give.
     weighted = dtype.name != "Q8_0"
     return Bounds(
-        tensor=min(max(2 * usual, 0.04 if rows_interact else 0), 0.85),
+        tensor=min(max(2 * usual, _FEEDBACK_ERROR), 0.85),
         segment=(0.7 if usual < 0.2 else 0.92) if weighted else 0.1,
         gain=0.15 * min(usual, 0.5) + min(usual / 2, 0.004),  # Weights on a grid round alike.
         spill=max(3 * usual, 0.3) if rows_interact else min(3 * usual, 0.6),

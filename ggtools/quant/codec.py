@@ -57,7 +57,7 @@ def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
 def address_of(array: np.ndarray) -> int:
     """Several times faster than `array.ctypes.data`, and each task needs a few under the GIL."""
     if array.flags.writeable and array.size:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
 

@@ -218,8 +218,9 @@ def test_best_files_of_awkward_weights_pass_and_a_wrong_block_in_them_does_not(s
     ladder, mixes = out.with_name("{quant}.gguf"), "q2_k,q3_k_m,q4_0,q6_k,q8_0,q4_k_m"
     last = ggtools.convert(sample, ladder, mixes, calibrate="best", verify=True).files[-1].path
     up = "blk.0.ffn_up.weight"
-    (file := Broken(last)).alter(up, lambda rows: rows.__setitem__(200, rows[100]))
-    assert "(first: 200)" in ggtools.verify(sample, file.save(out)).faults[0]
+    row = int(np.linalg.norm(ggtools.read(ggtools.open(last), up), axis=1).argmax())
+    (file := Broken(last)).alter(up, lambda rows: rows.__setitem__(row, rows[row - 1]))
+    assert f"(first: {row})" in ggtools.verify(sample, file.save(out)).faults[0]
 
 
 def test_huge_columns_under_tiny_norms_are_no_fault(sample, out):

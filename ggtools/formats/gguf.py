@@ -1,7 +1,6 @@
 """Reads and writes GGUF headers. docs/formats.md describes the format and our limits."""
 
 import math
-import re
 import struct
 from collections.abc import Callable, Mapping
 
@@ -11,6 +10,7 @@ from ggtools.dtypes import GGUF_DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.files import File
 from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, Value, to_bytes, to_text
+from ggtools.formats.parts import Parts
 from ggtools.tensors import Shape, Stored, Tensor
 
 MAGIC = b"GGUF"
@@ -35,7 +35,6 @@ _NUMBERS = {
 _CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 NUMBER_TYPES = frozenset(_CODES)
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
-PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/\\]*$)")
 
 
 class _Parser:
@@ -196,9 +195,8 @@ def read(file: File, sibling: Callable[[str], File]) -> Checkpoint:
     count = opened.get("split.count", 1)
     if count in (0, 1):
         parts = [opened]
-    elif (match := PART.search(file.name)) and int(match[2]) == count:
-        before, after = file.name[: match.start()], file.name[match.end() :]
-        names = (part_name(before, index, count) + after for index in range(int(count)))
+    elif (named := Parts.of(file.name)) and named.count == count:
+        names = map(named.name, range(named.count))
         parts = [opened if name == file.name else read_file(sibling(name)) for name in names]
     else:
         raise GGToolsError(f"{file} is one of {count} parts, but is not named -NNNNN-of-NNNNN.gguf")
@@ -212,10 +210,6 @@ def read(file: File, sibling: Callable[[str], File]) -> Checkpoint:
         raise GGToolsError(f"the parts of {file} hold {len(tensors)} tensors, not {promised}")
     metadata = {key: value for key, value in parts[0].metadata.items() if key not in SPLIT_KEYS}
     return Checkpoint(file.name, "gguf", metadata, tensors, tuple(p.files[0] for p in parts))
-
-
-def part_name(stem: str, index: int, count: int) -> str:
-    return f"{stem}-{index + 1:05d}-of-{count:05d}"
 
 
 def _string(text: str) -> bytes:

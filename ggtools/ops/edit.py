@@ -16,6 +16,7 @@ from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, plain
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER, Folder, LocalFolder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
+from ggtools.formats.parts import part_path
 from ggtools.formats.tokens import PREFIX, TEMPLATE, template_key
 from ggtools.formats.values import gguf_setting
 from ggtools.parallel import Progress
@@ -86,8 +87,7 @@ def _edit_gguf(
     for index, part in enumerate(parts if output else parts[:1]):
         path = output or Path(part.name)
         if output and len(parts) > 1:
-            stem = gguf.part_name(output.name.removesuffix(".gguf"), index, len(parts))
-            path = output.with_name(f"{stem}.gguf")
+            path = part_path(output, ".gguf", index, len(parts))
         metadata = part.metadata if index else _edited(part.metadata, changes, removed)
         outputs.append(lay_out(path, "gguf", metadata, copies(part)))
     problems = load_problems(edited)

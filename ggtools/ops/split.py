@@ -1,6 +1,5 @@
 """`ggtools split` and `ggtools merge`."""
 
-import re
 from pathlib import Path
 
 from ggtools.arguments import public
@@ -8,27 +7,27 @@ from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import SINGLE, Folder
 from ggtools.formats.locate import input_paths, locate, read_checkpoint
+from ggtools.formats.parts import Parts
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import lay_out_parts, oversized
 from ggtools.pipeline.written import Written, copies, file_path, side_files, write_all
 from ggtools.units import parse_size
 
-_SHARD = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
 
-
-def open_whole(source: StrPath) -> tuple[Folder | LocalFile, Checkpoint]:
+def _open_whole(source: StrPath) -> tuple[Folder | LocalFile, Checkpoint]:
     """Like opening any model, but a numbered safetensors shard stands for all of them."""
     place = locate(source)
-    if isinstance(place, LocalFile) and _SHARD.search(place.name):
-        place = LocalFile.at(_SHARD.sub(".safetensors.index.json", place.name))
+    parts = Parts.of(place.name) if isinstance(place, LocalFile) else None
+    if parts and parts.ending == ".safetensors":
+        place = LocalFile.at(f"{parts.whole}.index.json")
     return place, read_checkpoint(place)
 
 
 def _repack(
     source: StrPath, output: StrPath, limit: int | None, force: bool, workers: Workers
 ) -> Written:
-    place, model = open_whole(source)
+    place, model = _open_whole(source)
     named_as_file = Path(output).suffix.lower() in (".gguf", ".safetensors")
     folder = None if model.format == "gguf" or named_as_file else Path(output)
     path = folder / SINGLE if folder else file_path(output, model.format)

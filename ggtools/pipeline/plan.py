@@ -12,6 +12,7 @@ from ggtools.dtypes import DTYPES, DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Metadata
+from ggtools.formats.parts import part_path
 from ggtools.quant.codec import Guidance, Rows, encode, naming
 from ggtools.tensors import CHUNK_WEIGHTS, Stored, Tensor
 
@@ -80,8 +81,7 @@ def lay_out_parts(
             kept = {k: v for k, v in metadata.items() if index == 0 or k == "general.alignment"}
             numbers = np.uint16(index), np.uint16(count), np.int32(len(entries))
             keys = kept | dict(zip(gguf.SPLIT_KEYS, numbers, strict=True))
-        name = f"{gguf.part_name(path.name.removesuffix('.' + form), index, count)}.{form}"
-        return lay_out(path.with_name(name), form, keys, chosen)
+        return lay_out(part_path(path, f".{form}", index, count), form, keys, chosen)
 
     groups: list[Sequence[Entry]] = []
     rest = list(entries)

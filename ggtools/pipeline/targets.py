@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ggtools.errors import GGToolsError, file_errors, listing
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER
-from ggtools.formats.gguf import PART
+from ggtools.formats.parts import Parts
 
 _MOST_LINKS = 40  # Linux follows no more.
 # What transformers, or ggtools, reads from a model's folder if it is there.
@@ -25,7 +25,9 @@ _READ_IF_PRESENT = re.compile(
 
 def whole_name(path: Path) -> Path:
     """The name that a model would have unsplit, given a part or an index."""
-    return path.with_name(PART.sub("", path.name).removesuffix(".index.json") or path.name)
+    parts = Parts.of(path.name)
+    name = parts.whole if parts else path.name
+    return path.with_name(name.removesuffix(".index.json") or path.name)
 
 
 def is_read_with_weights(name: str) -> bool:
@@ -96,9 +98,9 @@ def in_place_target(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
-def _part_count(path: Path) -> str | None:
-    match = PART.search(path.name)
-    return match[2] if match else None
+def _part_count(path: Path) -> int | None:
+    parts = Parts.of(path.name)
+    return parts.count if parts else None
 
 
 def _parts_of_other_counts(paths: Sequence[Path]) -> list[Path]:

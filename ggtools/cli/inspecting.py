@@ -11,7 +11,8 @@ from ggtools.cli.terminal import emit, say, say_json, table, tell
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
-    from ggtools.ops.dump import Dump, Key, TensorInfo
+    from ggtools.formats.summary import Key
+    from ggtools.ops.dump import Dump, TensorInfo
 
 _LONGEST_VALUE = 100
 

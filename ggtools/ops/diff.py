@@ -15,7 +15,7 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.locate import locate, read_checkpoint
-from ggtools.ops.dump import Key, summarise_key, summarise_setting
+from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.pipeline.targets import is_read_with_weights
 from ggtools.source.settings_files import CONFIG, SETTINGS_FILES

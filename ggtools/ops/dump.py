@@ -1,6 +1,5 @@
 """`ggtools dump`."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,23 +11,13 @@ from ggtools.arguments import public
 from ggtools.checks.loading import load_problems
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
-from ggtools.formats.checkpoint import Checkpoint, Value, plain
+from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
-from ggtools.formats.header import type_name
 from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
 from ggtools.tensors import Tensor
-
-SHOWN_ITEMS = 8
-
-
-@dataclass(frozen=True)
-class Key:
-    type: str
-    value: Any
-    """Of an array, only the first items."""
-    length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,20 +54,6 @@ class Dump:
     metadata: dict[str, Key]
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
-
-
-def _shortened(value: Value) -> Any:
-    if isinstance(value, str | np.generic):
-        return plain(value)
-    return [_shortened(item) for item in itertools.islice(value, SHOWN_ITEMS)]
-
-
-def summarise_key(value: Value) -> Key:
-    return Key(
-        type_name(value),
-        _shortened(value),
-        None if isinstance(value, str | np.generic) else len(value),
-    )
 
 
 def _stats(tensor: Tensor, threads: int) -> Stats:
@@ -125,12 +100,6 @@ def read_key(source: StrPath, name: str) -> Any:
 
 def _first(kind: type, *values: object) -> Any:
     return next((value for value in values if type(value) is kind), None)
-
-
-def summarise_setting(value: object) -> Key:
-    if isinstance(value, list):
-        return Key("JSON", value[:SHOWN_ITEMS], len(value))
-    return Key("JSON", value)
 
 
 @public

@@ -1,0 +1,1 @@
+"""Plans the files that `edit` writes: the same tensors under other metadata."""

@@ -4,10 +4,10 @@ import functools
 import inspect
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ggtools.errors import GGToolsError, describe
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Text: TypeAlias = Annotated[str, "may be empty"]
+"""Any other string is a name or a choice, and so cannot be empty."""
 
 _NAMES: dict[object, str] = {
     NoneType: "None",
@@ -34,7 +37,7 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 
 def _kind(hint: Any) -> Any:
-    return get_origin(hint) or hint
+    return str if hint == Text else get_origin(hint) or hint
 
 
 def _fits(value: Any, kind: Any) -> bool:
@@ -45,7 +48,7 @@ def _fits(value: Any, kind: Any) -> bool:
         is_number = isinstance(value, numbers.Real) and not is_flag
         return is_number and (kind is float or value % 1 == 0)
     if kind is Sequence:
-        return isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
+        return isinstance(value, Iterable) and not isinstance(value, bytes | bytearray | Mapping)
     if kind is os.PathLike:
         return isinstance(value, os.PathLike) and isinstance(os.fspath(value), str)
     return isinstance(value, kind)
@@ -63,6 +66,8 @@ def _conform(name: str, value: Any, hint: Any) -> Any:
     kind = _kind(fitting[0])
     inner = get_args(fitting[0])
     if kind is Sequence:
+        if inner[0] is int and isinstance(value, Set):
+            raise GGToolsError(f"{name} must be a list: a set has no order")
         items = [value] if isinstance(value, str | os.PathLike) else value
         return [_conform(f"each item of {name}", item, inner[0]) for item in items]
     if kind is Mapping:
@@ -70,7 +75,7 @@ def _conform(name: str, value: Any, hint: Any) -> Any:
             _conform(f"each key of {name}", key, str): _conform(f"{name}[{key!r}]", item, inner[1])
             for key, item in value.items()
         }
-    if kind is str and not value:
+    if fitting[0] is str and not value:
         raise GGToolsError(f"{name} cannot be empty")
     if os.PathLike in map(_kind, options) and value is not None and "\0" in os.fspath(value):
         raise GGToolsError(f"{name} holds a NUL character, which no path can")

@@ -1,12 +1,12 @@
 """`ggtools generate`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 
+from ggtools.arguments import Text, public
 from ggtools.chat import turns
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
@@ -14,7 +14,7 @@ from ggtools.model.parts import softmax
 from ggtools.model.run import Run, computing
 from ggtools.parallel import thread_count
 from ggtools.quant.codec import Floats
-from ggtools.runnable import Tokenizer, open_runnable
+from ggtools.runnable import Runnable, Tokenizer, open_runnable
 
 
 @dataclass(frozen=True)
@@ -44,34 +44,6 @@ class Generation:
     """"stop token", "max tokens" or "context"."""
 
 
-def _whole(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise GGToolsError(f"{name} must be a whole number, not {value!r}")
-    return int(value)
-
-
-def _checked_prompt(prompt: object) -> str | list[int]:
-    if isinstance(prompt, str):
-        return prompt
-    # Bytes would pass for ids, and sets and mappings have no order of tokens.
-    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Set | Mapping):
-        raise GGToolsError(f"the prompt must be a text or token ids, not {type(prompt).__name__}")
-    return [_whole("a token id", index) for index in prompt]
-
-
-def _check_settings(
-    chat: object, temperature: object, seed: object, max_tokens: object, top: object
-) -> None:
-    if not isinstance(chat, bool | np.bool_):
-        raise GGToolsError(f"chat must be True or False, not {chat!r}")
-    if not isinstance(temperature, Real) or isinstance(temperature, bool):
-        raise GGToolsError(f"temperature must be a number, not {temperature!r}")
-    counts = {"max_tokens": max_tokens, "top": top, "seed": 0 if seed is None else seed}
-    least = min(_whole(name, value) for name, value in counts.items())
-    if not 0 <= float(temperature) < math.inf or least < 0:
-        raise GGToolsError("temperature, seed, max tokens and top must not be negative")
-
-
 def _prompt_ids(prompt: str | Sequence[int], chat: bool, tokenizer: Tokenizer | None) -> list[int]:
     if not isinstance(prompt, str):
         if chat:
@@ -86,9 +58,67 @@ def _prompt_ids(prompt: str | Sequence[int], chat: bool, tokenizer: Tokenizer | 
     return tokenizer.encode(tokenizer.chat.render(turns(prompt)))
 
 
+def _check_prompt(ids: Sequence[int], opened: Runnable) -> None:
+    context = opened.model.context_length
+    if not 0 < len(ids) <= context:
+        raise GGToolsError(f"the prompt has {len(ids):,} tokens, but must have 1 to {context:,}")
+    vocabulary = opened.model.embedding.tensor.rows
+    if not all(0 <= index < vocabulary for index in ids):
+        raise GGToolsError(f"token ids must be from 0 to {vocabulary - 1}")
+
+
+class _Continuation:
+    """A prompt, and the tokens that have been chosen after it."""
+
+    def __init__(self, opened: Runnable, prompt_ids: list[int], threads: int) -> None:
+        self.network = opened.model
+        self.tokenizer = opened.tokenizer
+        self.prompt_ids = prompt_ids
+        self.ids: list[int] = []
+        self._threads = threads
+        self._cache: dict[object, object] = {}
+
+    def __len__(self) -> int:
+        return len(self.prompt_ids) + len(self.ids)
+
+    def next_logits(self) -> Floats:
+        fresh = self.ids[-1:] or self.prompt_ids  # The cache holds all that came before.
+        run = Run(np.array([fresh]), self._threads, len(self) - len(fresh), self._cache)
+        logits: Floats = self.network.logits(self.network.hidden(run)[:, -1:], run)[0, 0]
+        if not np.isfinite(logits).all():
+            raise GGToolsError("the model's logits are not finite; try `ggtools dump --stats`")
+        return logits
+
+    def choose(self, logits: Floats, temperature: float, random: np.random.Generator) -> int:
+        """The largest logit after Gumbel noise is a sample of their softmax."""
+        noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
+        scores = logits + noise
+        suppressed = self.tokenizer.suppressed if self.tokenizer else ()
+        scores[[index for index in suppressed if index < len(scores)]] = -np.inf
+        return int(np.argmax(scores))
+
+    def text_of(self, ids: list[int]) -> str | None:
+        """Decoded after the prompt's last token, so that a leading space survives."""
+        if self.tokenizer is None:
+            return None
+        last = self.prompt_ids[-1:]
+        return self.tokenizer.decode(last + ids).removeprefix(self.tokenizer.decode(last))
+
+    def describe(self, logits: Floats, chosen: int, top: int) -> Step:
+        chances = softmax(logits)
+
+        def candidate(index: int) -> Candidate:
+            text = self.text_of([index])
+            return Candidate(index, text, float(logits[index]), float(chances[index]))
+
+        best = np.argsort(-logits, kind="stable")[:top].tolist() if top else []
+        return Step(candidate(chosen), tuple(map(candidate, best)))
+
+
+@public
 def generate(
     model: StrPath,
-    prompt: str | Sequence[int],
+    prompt: Text | Sequence[int],
     *,
     chat: bool = False,
     temperature: float = 0.0,
@@ -103,60 +133,35 @@ def generate(
 
     The model's suppressed tokens are never chosen. `on_text` receives the text as it grows.
     """
-    _check_settings(chat, temperature, seed, max_tokens, top)
-    prompt = _checked_prompt(prompt)
-    opened, threads = open_runnable(model, lora), thread_count(threads)
-    network, tokenizer = opened.model, opened.tokenizer
-    given = _prompt_ids(prompt, chat, tokenizer)
-    if not 0 < len(given) <= network.context_length:
-        raise GGToolsError(
-            f"the prompt has {len(given):,} tokens, but must have 1 to {network.context_length:,}"
-        )
-    if not all(0 <= index < network.embedding.tensor.rows for index in given):
-        raise GGToolsError(f"token ids must be from 0 to {network.embedding.tensor.rows - 1}")
+    if not 0 <= temperature < math.inf or min(max_tokens, top, seed or 0) < 0:
+        raise GGToolsError("temperature, seed, max tokens and top must not be negative")
+    threads = thread_count(threads)
+    opened = open_runnable(model, lora)
+    prompt_ids = _prompt_ids(prompt, chat, opened.tokenizer)
+    _check_prompt(prompt_ids, opened)
 
-    def text_of(ids: list[int]) -> str | None:
-        # Decoded after the prompt's last token, so that a leading space survives.
-        if tokenizer is None:
-            return None
-        return tokenizer.decode(given[-1:] + ids).removeprefix(tokenizer.decode(given[-1:]))
-
-    def describe(logits: Floats, chosen: int) -> Step:
-        chances = softmax(logits)
-        best = np.argsort(-logits, kind="stable")[:top].tolist() if top else []
-        first, *others = (
-            Candidate(i, text_of([i]), float(logits[i]), float(chances[i])) for i in (chosen, *best)
-        )
-        return Step(first, tuple(others))
-
-    ids: list[int] = []
-    steps: list[Step] = []
-    cache: dict[object, object] = {}
-    suppressed = list(tokenizer.suppressed) if tokenizer else []
+    continuation = _Continuation(opened, prompt_ids, threads)
     random = np.random.default_rng(seed)
-    ended_by, text, shown = "max tokens", text_of([]), 0
+    steps: list[Step] = []
+    text = continuation.text_of([])
+    shown = 0
+    ended_by = "max tokens"
     with computing():
-        while len(ids) < max_tokens:
-            if len(given) + len(ids) > network.context_length:
+        while len(steps) < max_tokens:
+            if len(continuation) > opened.model.context_length:
                 ended_by = "context"
                 break
-            fresh = ids[-1:] or given  # The cache holds all that came before.
-            run = Run(np.array([fresh]), threads, len(given) + len(ids) - len(fresh), cache)
-            logits = network.logits(network.hidden(run)[:, -1:], run)[0, 0]
-            if not np.isfinite(logits).all():
-                raise GGToolsError("the model's logits are not finite; try `ggtools dump --stats`")
-            noise = temperature * random.gumbel(size=len(logits)) if temperature else 0
-            scores = logits + noise
-            scores[[index for index in suppressed if index < len(scores)]] = -np.inf
-            ids.append(int(np.argmax(scores)))
-            steps.append(describe(logits, ids[-1]))
-            if tokenizer and ids[-1] in tokenizer.stops:
+            logits = continuation.next_logits()
+            chosen = continuation.choose(logits, temperature, random)
+            continuation.ids.append(chosen)
+            steps.append(continuation.describe(logits, chosen, top))
+            if opened.tokenizer and chosen in opened.tokenizer.stops:
                 ended_by = "stop token"
                 break
-            text = text_of(ids)
+            text = continuation.text_of(continuation.ids)
             if on_text and text and not text.endswith("\ufffd"):  # Wait for a whole character.
                 on_text(text[shown:])
                 shown = len(text)
     if on_text and text and text[shown:]:
         on_text(text[shown:])
-    return Generation(tuple(given), tuple(ids), text, tuple(steps), ended_by)
+    return Generation(tuple(prompt_ids), tuple(continuation.ids), text, tuple(steps), ended_by)

@@ -44,3 +44,8 @@ def test_chat_templates_run_in_a_sandbox(sample):
     for template, words in ((endless, "steps"), ("{{ 'a' * 9999999999 }}", "more than 10,000")):
         (sample / "chat_template.jinja").write_text(template)
         assert_refused(cli("generate", sample, "hi", "--chat"), words)
+
+
+def test_an_empty_prompt_is_allowed_where_the_model_adds_a_bos(model):
+    ggtools.edit(model, set={"tokenizer.ggml.add_bos_token": True}, in_place=True)
+    assert ggtools.generate(model, "", max_tokens=1).prompt_ids == (0,)

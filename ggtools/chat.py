@@ -23,7 +23,8 @@ _LARGEST_FACTOR = 10_000
 @contextmanager
 def _bounded_steps() -> Iterator[None]:
     """The sandbox limits what a template can reach, not how long it runs."""
-    steps, previous = itertools.count(), sys.gettrace()
+    steps = itertools.count()
+    previous = sys.gettrace()
 
     def trace(*_: object) -> Any:
         if next(steps) > MAX_STEPS:
@@ -91,7 +92,9 @@ class ChatTemplate:
         _ = self._compiled
 
     def render(self, messages: Sequence[Mapping[str, str]], prompt_reply: bool = True) -> str:
-        template, pieces, length = self._compiled, [], 0
+        template = self._compiled
+        pieces = []
+        length = 0
         names = {
             "bos_token": self.bos,
             "eos_token": self.eos,

@@ -11,12 +11,10 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.model import from_gguf, from_hf
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.model.network import Model
 from ggtools.source.loading import Source, load_source
-from ggtools.source.tokenizer import read_tokenizer
-from ggtools.source.tokenizer.encoding import SourceEncoder
-from ggtools.source.tokenizer.pieces import NoTokenizerError
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
+from ggtools.tokenizer.source import NoTokenizerError, SourceEncoder, read_tokenizer
 
 Tokenizer: TypeAlias = SourceEncoder | RuntimeTokenizer
 

@@ -15,8 +15,8 @@ from ggtools.formats.tokens import (
     never_stops,
     spelled_stops,
 )
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
-from ggtools.source.tokenizer import SourceTokenizer
+from ggtools.tokenizer.runtime import RuntimeTokenizer
+from ggtools.tokenizer.source import SourceTokenizer
 
 _CODE_LLAMAS_END = f"{SPACE}<EOT>"  # llama.cpp's converter names it, though no source file does.
 _ROLE_NAMES = {"bos": "bos", "unk": "unknown", "pad": "padding"}
@@ -30,7 +30,8 @@ def _same(first: float | str, second: float | str) -> bool:
 
 class GenerationCheck:
     def __init__(self, source: SourceTokenizer, file: RuntimeTokenizer) -> None:
-        self.source, self.file = source, file
+        self.source = source
+        self.file = file
 
     def findings(self) -> list[Finding]:
         return [
@@ -46,7 +47,8 @@ class GenerationCheck:
         return listing(f"{texts.get(index, '')!r} ({index})" for index in sorted(ids))
 
     def _lost_stops(self) -> Iterator[Finding]:
-        source, file = self.source, self.file
+        source = self.source
+        file = self.file
         if lost := set(source.stops) - file.stops:
             text = f"llama.cpp will not stop at {self._names(lost)}, as the source does"
             named = {file.header.count(PREFIX + key, -1) for key in STOP_KEYS}
@@ -61,7 +63,8 @@ class GenerationCheck:
             yield runtime_limit(f"llama.cpp will not stop at the eot_token {self._names([end])}")
 
     def _extra_stops(self) -> Iterator[Finding]:
-        source, file = self.source, self.file
+        source = self.source
+        file = self.file
         ends = {*source.stops, *source.other_ends, file.ids.get(_CODE_LLAMAS_END)}
         if not source.stops:  # A file must name some token: any but an ordinary one will do.
             ends |= {file.eos} - (source.texts.keys() - source.added.keys())
@@ -86,7 +89,8 @@ class GenerationCheck:
 
     def _roles(self) -> Iterator[Finding]:
         """Those that leave a text's ids and the stops alone, and so are no fault."""
-        source, stated = self.source, self.file.special.stated
+        source = self.source
+        stated = self.file.special.stated
         odd = [
             name
             for role, name in _ROLE_NAMES.items()

@@ -7,9 +7,9 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.model import from_gguf
-from ggtools.model.from_gguf.splitting import UnknownSplittingError
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.tensors import Stored
+from ggtools.tokenizer.common.runtime import UnknownSplittingError
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 
 _LONGEST_NAME = 63
 
@@ -32,8 +32,8 @@ def container_problems(checkpoint: Checkpoint) -> list[str]:
 
 def _check_tokenizer(checkpoint: Checkpoint) -> None:
     header = Header(checkpoint)
-    if has_tokenizer(header) and (tokenizer := RuntimeTokenizer(header)).pre:
-        _ = tokenizer.rule
+    if has_tokenizer(header):
+        RuntimeTokenizer(header).model.check_known()
 
 
 def load_problems(checkpoint: Checkpoint) -> list[str]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from ggtools.checks.findings import Finding
 from ggtools.errors import listing
 from ggtools.formats.tokens import GEMMA4_SHOWN, PREFIX, TokenType
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
-from ggtools.source.tokenizer import SourceTokenizer
+from ggtools.tokenizer.runtime import RuntimeTokenizer
+from ggtools.tokenizer.source import SourceTokenizer
 
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 # llama.cpp's converter hides these even if the source does not: does_token_look_special.
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -18,8 +17,9 @@ _NAMES = {kind.value: kind.name for kind in TokenType}
 
 def _fitting(source: SourceTokenizer, index: int) -> tuple[TokenType, ...]:
     """The types that a token may have, the usual one first."""
-    text, token = source.texts[index], source.added.get(index)
-    if source.pieces.byte_fallback and _BYTE.fullmatch(text):
+    text = source.texts[index]
+    token = source.added.get(index)
+    if source.pieces.is_byte_token(text):
         return (TokenType.BYTE,)
     if token is None:
         if index == source.roles.get("unk"):
@@ -29,30 +29,32 @@ def _fitting(source: SourceTokenizer, index: int) -> tuple[TokenType, ...]:
         return (*_HIDDEN, TokenType.USER_DEFINED) if GEMMA4_SHOWN.fullmatch(text) else _HIDDEN
     if _LOOKS_SPECIAL.fullmatch(text) or index == source.roles.get("unk"):
         return (TokenType.USER_DEFINED, *_HIDDEN)
-    if source.pieces.byte_fallback and text in source.pieces.ids:
+    if source.pieces.merges_added_tokens and text in source.pieces.ids:
         # Merging may make it just as well: the comparison of ids decides.
         return (TokenType.USER_DEFINED, TokenType.NORMAL)
     return (TokenType.USER_DEFINED,)
 
 
-def _is_only_shown(source: SourceTokenizer, index: int, kind: float) -> bool:
-    """With SentencePiece, llama.cpp's converter hides only the special tokens that it can name."""
-    is_special = index in source.added and source.added[index].special
+def _is_only_shown(source: SourceTokenizer, index: int, token_type: int) -> bool:
+    """Whether it is a special token that llama.cpp's converter would leave visible too."""
+    if not source.pieces.special_tokens_may_show or not source.is_special(index):
+        return False
     is_end = index in (source.roles.get("bos"), source.roles.get("eos"))
-    shown = kind == TokenType.USER_DEFINED
-    return source.pieces.byte_fallback and is_special and shown and not is_end
+    return token_type == TokenType.USER_DEFINED and not is_end
 
 
 def type_findings(source: SourceTokenizer, file: RuntimeTokenizer) -> Iterator[Finding]:
-    wrong: dict[bool, list[str]] = {True: [], False: []}
-    for index, kind in enumerate(file.types):
+    wrong: list[str] = []
+    shown: list[str] = []
+    for index, token_type in enumerate(file.types.tolist()):
         if not source.texts.get(index) or index in file.special.forced_types:
             continue
-        if kind not in (fitting := _fitting(source, index)):
-            wrong[not _is_only_shown(source, index, kind)].append(
-                f"{source.texts[index]!r} ({index}) is {_NAMES.get(int(kind), kind)}, "
-                f"not {fitting[0].name}"
-            )
-    for is_fault, tokens in wrong.items():
-        if tokens:
-            yield Finding(f"{PREFIX}token_type differs: {listing(tokens, 3)}", is_fault=is_fault)
+        fitting = _fitting(source, index)
+        if token_type not in fitting:
+            found = _NAMES.get(token_type, token_type)
+            group = shown if _is_only_shown(source, index, token_type) else wrong
+            group.append(f"{source.texts[index]!r} ({index}) is {found}, not {fitting[0].name}")
+    if wrong:
+        yield Finding(f"{PREFIX}token_type differs: {listing(wrong, 3)}")
+    if shown:
+        yield Finding(f"{PREFIX}token_type differs: {listing(shown, 3)}", is_fault=False)

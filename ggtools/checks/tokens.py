@@ -1,6 +1,5 @@
 """Compares a file's tokenizer with the source's: vocabulary, ids, BOS and template."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -9,10 +8,9 @@ from ggtools.checks.generation import GenerationCheck
 from ggtools.checks.token_types import type_findings
 from ggtools.errors import listing
 from ggtools.formats.tokens import CUT_OUT, PREFIX, SPACE, TEMPLATE, template_key
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
-from ggtools.source.tokenizer import Added
-from ggtools.source.tokenizer.encoding import SourceEncoder
-from ggtools.source.tokenizer.reach import within_reach
+from ggtools.tokenizer.runtime import RuntimeTokenizer
+from ggtools.tokenizer.source import AddedToken, SourceEncoder
+from ggtools.tokenizer.source.reach import within_reach
 
 HARD_TEXTS = (
     "Hello world, and welcome.",
@@ -44,35 +42,45 @@ def _as_rendered(template: str) -> str:
 
 class TokenCheck:
     def __init__(self, encoder: SourceEncoder, file: RuntimeTokenizer) -> None:
-        self.encoder, self.source, self.file = encoder, encoder.tokenizer, file
+        self.encoder = encoder
+        self.source = encoder.tokenizer
+        self.file = file
 
     def findings(self, extra_text: str | None) -> list[Finding]:
         return [
             *self._vocabulary(),
+            *self._merges(),
             *self._ids(extra_text),
             *self._chat_spaces(),
             *type_findings(self.source, self.file),
             *self._wrapping(),
             *GenerationCheck(self.source, self.file).findings(),
             *self._templates(),
+            *self._template_tokens(),
         ]
 
     def _name(self, index: int) -> str:
         return f"{self.source.texts.get(index, '')!r} ({index})"
 
     def _vocabulary(self) -> Iterator[Finding]:
-        theirs, wrong = self.file.texts, []
+        theirs = list(self.file.texts)
+        wrong = []
         for index, text in self.source.texts.items():
             if index >= len(theirs):
-                droppable = index in self.source.added and self.source.added[index].special
-                wrong += [] if droppable else [f"{self._name(index)} is missing"]
+                if not self.source.is_special(index):
+                    wrong.append(f"{self._name(index)} is missing")
             elif text and theirs[index] not in (text, text.replace(SPACE, " ")):
                 wrong.append(f"{self._name(index)} is {theirs[index]!r}")
         if wrong:
             yield Finding(f"the vocabulary differs: {listing(wrong, 3)}")
+
+    def _merges(self) -> Iterator[Finding]:
+        if self.file.model.merges is None:
+            return
         ours = self.source.pieces.merges
-        if self.file.model != "llama" and ours != self.file.merges:
-            first = _first_difference(ours, self.file.merges)
+        theirs = list(self.file.model.merges)
+        if ours != theirs:
+            first = _first_difference(ours, theirs)
             yield Finding(f"the merges differ from the source's, first at number {first}")
 
     def _probes(self, extra_text: str | None) -> Iterator[str]:
@@ -81,7 +89,7 @@ class TokenCheck:
         added = [
             t.content for i, t in self.source.added.items() if i < size and SPACE not in t.content
         ]
-        uncut = sorted(set(added) - set(self.file.cut))
+        uncut = sorted(set(added) - self.file.cut_out.keys())
         for token in (added + uncut)[-_MOST_ADDED_PROBED:]:
             yield f"a{token}b {token} c"
         ordinary = [i for i in self.source.texts if i < size and i not in self.source.added]
@@ -97,16 +105,19 @@ class TokenCheck:
         Empty unless the source has a Metaspace, which neither setting matches on every text.
         """
         chat = self.source.chat
-        if self.file.model != "llama" or self.source.pieces.prepend_scheme == "never" or not chat:
+        heeds_key = self.file.model.space_prefix is not None
+        if not (chat and heeds_key and self.source.pieces.leading_space_varies):
             return {}
-        prompt, trial, matches = chat.sample_prompt(), copy.copy(self.file), {}
-        for prefix in (True, False):
-            trial.space_prefix = prefix
-            matches[prefix] = trial.encode(prompt) == self.encoder.encode(prompt)
-        return matches
+        prompt = chat.sample_prompt()
+        expected = self.encoder.encode(prompt)
+        return {
+            prefix: self.file.with_space_prefix(prefix).encode(prompt) == expected
+            for prefix in (True, False)
+        }
 
     def _chat_spaces(self) -> Iterator[Finding]:
-        matches, prefix = self._chat_matches, self.file.space_prefix
+        matches = self._chat_matches
+        prefix = bool(self.file.model.space_prefix)
         if matches and matches[not prefix] and not matches[prefix]:
             yield Finding(
                 f"token ids differ in chat prompts, which {'gain' if prefix else 'lose'} spaces "
@@ -115,24 +126,26 @@ class TokenCheck:
 
     @cached_property
     def _reachable(self) -> SourceEncoder:
-        source, file = self.source, self.file
+        source = self.source
+        file = self.file
         prefix = source.pieces.adds_leading_space
         if self._chat_matches and not self._chat_matches[True]:
-            prefix = file.space_prefix
-        within = within_reach(source, prefix, file.stripping)
+            prefix = bool(file.model.space_prefix)
+        within = within_reach(source, prefix, file.rstrip)
         for index, kind in file.special.forced_types.items():
             if kind not in CUT_OUT:
                 within.added.pop(index, None)
             elif index in source.texts:
-                within.added.setdefault(index, Added(source.texts[index]))
-        if self.file.pre in ("gpt-4o", "llama4"):  # No name for this rule sets ignore_merges.
+                within.added.setdefault(index, AddedToken(source.texts[index]))
+        if file.model.drops_ignore_merges:
             within.pieces.ignore_merges = False
         return SourceEncoder(within)
 
     def _ids(self, extra_text: str | None) -> Iterator[Finding]:
         unavoidable = None
         for text in self._probes(extra_text):
-            got, expected = self.file.encode(text), self.encoder.encode(text)
+            got = self.file.encode(text)
+            expected = self.encoder.encode(text)
             if got == expected:
                 continue
             same = _first_difference(got, expected)
@@ -142,9 +155,7 @@ class TokenCheck:
             )
             example = f"in {text[:50]!r} the source has {ours} where llama.cpp has {theirs}"
             if got != self._reachable.encode(text):
-                keys = "pre" if self.file.model == "gpt2" else "scores, add_space_prefix"
-                if self.file.marks_start:
-                    keys = "metaspace.prepend_scheme"
+                keys = self.file.model.deciding_keys
                 yield Finding(f"token ids differ: {example}. Check {PREFIX}{keys} and token_type")
                 return
             unavoidable = unavoidable or example
@@ -155,9 +166,10 @@ class TokenCheck:
             )
 
     def _wrapping(self) -> Iterator[Finding]:
-        source, file = self.source, self.file
-        if file.model == "gemma4" and not source.before:
-            yield runtime_limit("llama.cpp always adds BOS for Gemma 4")
+        source = self.source
+        file = self.file
+        if file.model.always_adds_bos and not source.before:
+            yield runtime_limit("llama.cpp always adds BOS with this tokenizer model")
         elif source.disputed_bos and file.before == [source.roles.get("bos")] != source.before:
             yield runtime_limit(
                 "the file adds BOS, as add_bos_token says but tokenizer.json does not"
@@ -187,10 +199,14 @@ class TokenCheck:
         for key in header.checkpoint.metadata:
             if (key == TEMPLATE or key.startswith(f"{TEMPLATE}.")) and key not in known:
                 yield runtime_limit(f"the source has no such template as {key}, to check it by")
-        ours, theirs = self.source.chat, self.file.chat
-        for role in ("bos", "eos") if ours and theirs else ():
-            wanted, found = getattr(ours, role), getattr(theirs, role)
-            if ours and f"{role}_token" in ours.text and wanted and wanted != found:
+
+    def _template_tokens(self) -> Iterator[Finding]:
+        ours = self.source.chat
+        theirs = self.file.chat
+        if ours is None or theirs is None:
+            return
+        for role, wanted, found in (("bos", ours.bos, theirs.bos), ("eos", ours.eos, theirs.eos)):
+            if f"{role}_token" in ours.text and wanted and wanted != found:
                 yield Finding(
                     f"the chat template's {role}_token is {wanted!r} in the source but "
                     f"{found!r} in the file"

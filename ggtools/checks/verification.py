@@ -26,16 +26,16 @@ from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.locate import open_gguf
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.model import from_gguf
-from ggtools.model.from_gguf.splitting import UnknownSplittingError
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
 from ggtools.parallel import Progress, thread_count
 from ggtools.runnable import Runnable
-from ggtools.source.tokenizer.encoding import SourceEncoder
 from ggtools.tensors import Tensor
-from ggtools.vocab.splitting import candidates
+from ggtools.tokenizer.byte_level.splitting import candidates
+from ggtools.tokenizer.common.runtime import UnknownSplittingError
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
+from ggtools.tokenizer.source import SourceEncoder
 
 DEFAULT_TOKENS, DEFAULT_TEXT_TOKENS = 64, 2048
 

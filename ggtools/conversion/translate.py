@@ -13,9 +13,9 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.locate import local_paths, locate, read_single_model
 from ggtools.source.config import Config
 from ggtools.source.loading import HEAD, Source, load_source, read_config
-from ggtools.source.tokenizer import SourceTokenizer, read_tokenizer
-from ggtools.vocab.from_gguf import inexpressible
-from ggtools.vocab.to_gguf import Translation, without_tokenizer
+from ggtools.tokenizer.convert.from_gguf import inexpressible
+from ggtools.tokenizer.convert.to_gguf import translate_tokenizer, without_tokenizer
+from ggtools.tokenizer.source import SourceTokenizer, read_tokenizer
 
 SOURCE_KEY = "ggtools.source"
 """JSON: what GGUF's own keys cannot hold, for `export`. docs/formats.md defines it."""
@@ -44,7 +44,7 @@ def metadata_of(
     kept["config"] = {key: config.values.get(key) for key in sorted(blueprint.inexpressible)}
     vocabulary = without_tokenizer()
     if tokenizer is not None:
-        translation = Translation(tokenizer, config.vocab, blueprint.architecture, name)
+        translation = translate_tokenizer(tokenizer, config.vocab, name, blueprint.architecture)
         name = translation.name
         vocabulary = translation.keys
         kept["tokenizer"] = inexpressible(tokenizer)

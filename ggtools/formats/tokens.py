@@ -1,6 +1,7 @@
 """GGUF's tokenizer keys: token types, and the spellings to which llama.cpp gives a meaning."""
 
 import re
+from collections.abc import Mapping
 from enum import IntEnum
 
 PREFIX = "tokenizer.ggml."
@@ -106,7 +107,7 @@ def template_key(name: str) -> str:
     return TEMPLATE if name == "default" else f"{TEMPLATE}.{re.sub('[^A-Za-z0-9]', '_', name)}"
 
 
-def never_stops(ids: dict[str, int]) -> dict[str, TokenType]:
+def never_stops(ids: Mapping[str, int]) -> dict[str, TokenType]:
     """Spellings at which llama.cpp does not stop here, even by a key, and the type each gets."""
     spared = {}
     calls = "<|call|>" in ids or "<|calls|>" in ids
@@ -117,7 +118,7 @@ def never_stops(ids: dict[str, int]) -> dict[str, TokenType]:
     return spared
 
 
-def spelled_stops(ids: dict[str, int], in_every_build: bool = False) -> list[int]:
+def spelled_stops(ids: Mapping[str, int], in_every_build: bool = False) -> list[int]:
     """The tokens that end generation in llama.cpp by their text alone."""
     spellings = list(STOP_SPELLINGS)
     if not in_every_build:

@@ -30,7 +30,7 @@ from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
 from ggtools.source.settings import Settings
 from ggtools.tensors import Stored, Tensor
-from ggtools.vocab.from_gguf import generation_settings, read_tokenizer, tokenizer_files
+from ggtools.tokenizer.convert.from_gguf import generation_settings, read_tokenizer, tokenizer_files
 
 _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL = 1 << 22

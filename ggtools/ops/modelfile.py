@@ -10,10 +10,10 @@ from ggtools.formats.chat_frame import Frame, caveats, read_frame
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.formats.tokens import SUPPRESSED
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer, has_tokenizer
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output
 from ggtools.pipeline.written import file_path, write_all
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 
 
 @dataclass(frozen=True)

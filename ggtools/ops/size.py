@@ -23,8 +23,8 @@ from ggtools.model.attention import Attention
 from ggtools.quant.mixes import MIXES
 from ggtools.source.config import Config
 from ggtools.source.loading import read_config
-from ggtools.source.tokenizer import read_tokenizer
 from ggtools.tensors import Placeholder, Tensor
+from ggtools.tokenizer.source import read_tokenizer
 
 _SHARES = {
     "other": r"norm|^rope_",

@@ -10,8 +10,8 @@ import ggtools
 from ggtools.checks.tokens import HARD_TEXTS, TokenCheck
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.keys import demanded_type
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
 from ggtools.runnable import open_runnable
+from ggtools.tokenizer.runtime import RuntimeTokenizer
 from tests.support import oracles
 from tests.support.files import Broken, change_json
 from tests.support.tokenizers_ import (

@@ -11,7 +11,7 @@ import ggtools
 from ggtools.formats.header import Header
 from ggtools.formats.sampling import DEFAULTS
 from ggtools.source.settings import Settings
-from ggtools.vocab.from_gguf import generation_settings, read_tokenizer
+from ggtools.tokenizer.convert.from_gguf import generation_settings, read_tokenizer
 from tests.support import oracles
 from tests.support.files import Broken, assert_refused, change_json, cli, gguf_values
 from tests.support.tokenizers_ import add_tokens, end_of_generation, save_byte_level

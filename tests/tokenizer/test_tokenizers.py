@@ -13,10 +13,9 @@ from ggtools.chat import turns
 from ggtools.checks.tokens import HARD_TEXTS
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate
-from ggtools.model.from_gguf.tokenizer import RuntimeTokenizer
 from ggtools.source.loading import read_config
-from ggtools.source.tokenizer import read_tokenizer
-from ggtools.source.tokenizer.encoding import SourceEncoder
+from ggtools.tokenizer.runtime import RuntimeTokenizer
+from ggtools.tokenizer.source import SourceEncoder, read_tokenizer
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli, gguf_values
 from tests.support.tokenizers_ import (

@@ -9,7 +9,7 @@ from ggtools.source.settings import Settings
 
 _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
 _USUAL_TOP_K = 50
-# llama.cpp applies the temperature last. Idle samplers stay listed, for users who turn them on.
+# llama.cpp applies the temperature last. Unused samplers stay listed, for users who turn them on.
 _TEMPERATURE_FIRST = "penalties;dry;top_n_sigma;temperature;top_k;top_p;min_p;typ_p;xtc"
 # The settings that no key holds, each with the value at which it does nothing.
 _WITHOUT_KEY: dict[str, object] = {
@@ -62,7 +62,7 @@ def read_sampling(settings: Settings, context: int, notes: list[str]) -> Samplin
         sampling["penalty_repeat"] = penalty
     if penalty != 1:
         sampling["penalty_last_n"] = context  # transformers looks back over the whole text.
-    lost = [k for k, idle in _WITHOUT_KEY.items() if settings.values.get(k) not in (None, idle)]
+    lost = [key for key, off in _WITHOUT_KEY.items() if settings.values.get(key) not in (None, off)]
     if lost:
         notes.append(f"GGUF has no key for {listing(lost)} of {settings.origin}")
     return sampling

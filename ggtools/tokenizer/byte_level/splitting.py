@@ -1,20 +1,21 @@
-"""Names a byte-level tokenizer's splitting rule for llama.cpp, by its structure alone."""
+"""Names a tokenizer's splitting rule for llama.cpp, by its structure alone.
 
-import json
-from dataclasses import dataclass
+The names are those of llama_vocab::impl::load, in src/llama-vocab.cpp. The patterns are spelled
+as in tokenizer.json.
+"""
 
-from ggtools.errors import GGToolsError, listing
-from ggtools.source.tokenizer.pieces import (
+from typing import NamedTuple
+
+from ggtools.tokenizer.byte_level.source import (
     LLAMA3_SPLIT,
     QWEN2_SPLIT,
     QWEN35_SPLIT,
     TEKKEN_SPLIT,
-    Pieces,
-    Step,
     byte_step,
     cased_split,
     split_step,
 )
+from ggtools.tokenizer.common.source import Pieces, Step
 
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPELLED_OUT = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
@@ -29,19 +30,20 @@ _DEEPSEEK = (
 )
 
 
-@dataclass(frozen=True)
-class Splitting:
+class Splitting(NamedTuple):
     names: tuple[str, ...]
     """We write the first. Other converters write the rest."""
     patterns: tuple[str, ...]
     ignore_merges: bool = False
     approximate: bool = False
     """Whether llama.cpp tells upper from lower case only in ASCII."""
+    drops_ignore_merges: bool = False
+    """Whether its tokenizers all set that flag, and llama.cpp runs them all without it."""
 
     def steps(self) -> list[Step]:
         if self.patterns == (_GPT2,):
-            return [byte_step(True)]
-        return [*map(split_step, self.patterns), byte_step(False)]
+            return [byte_step(use_regex=True)]
+        return [*map(split_step, self.patterns), byte_step(use_regex=False)]
 
 
 SPLITTINGS = (
@@ -55,7 +57,10 @@ SPLITTINGS = (
     Splitting(("qwen35",), (QWEN35_SPLIT,)),
     Splitting(("tekken", "pixtral"), (TEKKEN_SPLIT,), ignore_merges=True, approximate=True),
     Splitting(
-        ("gpt-4o", "llama4"), (cased_split(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),), approximate=True
+        ("gpt-4o", "llama4"),
+        (cased_split(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),),
+        approximate=True,
+        drops_ignore_merges=True,
     ),
     Splitting(("deepseek-v3",), _DEEPSEEK),
 )
@@ -66,9 +71,11 @@ def _pattern(step: Step, is_last: bool) -> str | None:
     """The one pattern by which a step splits, in one spelling."""
     if step.get("type") == "Digits" and step.get("individual_digits"):
         return _DIGIT
-    pattern, how = step.get("pattern"), (step.get("behavior"), bool(step.get("invert")))
+    pattern = step.get("pattern")
+    behavior = step.get("behavior")
     # Keeping only the matches is the same as isolating them, for patterns that match everything.
-    isolates = how[0] == "Isolated" or (how == ("Removed", True) and is_last)
+    keeps_matches = behavior == "Removed" and step.get("invert") and is_last
+    isolates = behavior == "Isolated" or keeps_matches
     if step.get("type") != "Split" or not isolates or not isinstance(pattern, dict):
         return None
     text = str(pattern.get("Regex"))
@@ -83,32 +90,3 @@ def candidates(pieces: Pieces) -> list[Splitting]:
     own = [_GPT2] if last.get("use_regex", True) else []
     patterns = [_pattern(step, step is splits[-1] and not own) for step in splits] + own
     return [each for each in SPLITTINGS if list(each.patterns) == patterns]
-
-
-def _unmergeable_words(pieces: Pieces, added: set[str]) -> list[str]:
-    """Tokens that merging their own letters does not give. Only they need ignore_merges."""
-    from tokenizers import Tokenizer, models
-
-    try:
-        merger = Tokenizer(models.BPE(pieces.ids, [m.partition(" ")[::2] for m in pieces.merges]))
-    except Exception as error:
-        raise GGToolsError(f"the source's tokenizer does not load: {error}") from None
-    words = [word for word in pieces.ids if word not in added]
-    encodings = merger.encode_batch_fast(words)
-    return [w for w, each in zip(words, encodings, strict=True) if each.ids != [pieces.ids[w]]]
-
-
-def recognise(pieces: Pieces, added: set[str]) -> Splitting:
-    found = candidates(pieces)
-    if not found:
-        rule = json.dumps(pieces.pre_tokenizers, ensure_ascii=False)
-        raise GGToolsError(f"llama.cpp has no pre-tokenizer that splits text like this one: {rule}")
-    best = next((each for each in found if each.ignore_merges == pieces.ignore_merges), found[0])
-    # gpt-4o's tokenizers all set the flag, and llama.cpp runs them all without it.
-    differs = best.ignore_merges != pieces.ignore_merges and best.names[0] != "gpt-4o"
-    if differs and (words := _unmergeable_words(pieces, added)):
-        raise GGToolsError(
-            f"tokenizer.json has ignore_merges {json.dumps(pieces.ignore_merges)}, which llama.cpp "
-            f"cannot combine with this pre-tokenizer; it would get these wrong: {listing(words)}"
-        )
-    return best

@@ -1,4 +1,7 @@
-"""Added tokens, special tokens, stop tokens and chat templates, reconciled across files."""
+"""Added tokens, special tokens, stop tokens and chat templates, reconciled across files.
+
+After _from_pretrained in transformers' tokenization_utils_base.py.
+"""
 
 import contextlib
 import re
@@ -10,36 +13,35 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.tokens import spelled_stops
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
-from ggtools.source.tokenizer.classes import corrected, unfollowed
-from ggtools.source.tokenizer.generation import read_sampling
-from ggtools.source.tokenizer.pieces import Pieces, read_pieces
-from ggtools.source.tokenizer.reach import example, excerpt, short_texts
-from ggtools.source.tokenizer.templates import read_templates
-from ggtools.source.tokenizer.tokenizer import Added, SourceTokenizer
+from ggtools.source.tokenizer_classes import TokenizerClasses
+from ggtools.tokenizer.common.source import MATCHING_FLAGS, AddedToken, Pieces, SourceTokenizer
+from ggtools.tokenizer.source.files import VOCABULARY_FILES, read_pieces
+from ggtools.tokenizer.source.generation import read_sampling
+from ggtools.tokenizer.source.reach import example, excerpt, short_texts
+from ggtools.tokenizer.source.templates import read_templates
 
 ROLES = ("bos", "eos", "unk", "pad")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GENERATION = "generation_config.json"
 
 
-def _added(entry: Settings) -> Added:
+def _added(entry: Settings) -> AddedToken:
     content = entry.values.get("content")
     if not isinstance(content, str) or not content:
         raise entry.error("content", "but must be a token's text")
-    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
-    return Added(content, *map(entry.flag, flags))
+    flags = {flag: entry.flag(flag) for flag in ("special", *MATCHING_FLAGS)}
+    return AddedToken(content, **flags)
 
 
-def _read_added(tokenizer: SourceTokenizer, folder: Folder, config: Settings) -> None:
-    added, base = tokenizer.added, {}
-    for values in tokenizer.pieces.added:
-        entry = Settings(values, "tokenizer.json, in added_tokens")
-        added[entry.count("id", least=0)] = _added(entry)
-    decoder, former = config.section("added_tokens_decoder"), {}
+def _read_added_tokens_decoder(tokenizer: SourceTokenizer, config: Settings) -> dict[int, str]:
+    """Returns the former text of each token that it renames."""
+    added = tokenizer.added
+    decoder = config.section("added_tokens_decoder")
+    former = {}
     for key in decoder.values:
         if not re.fullmatch(r"[0-9]{1,9}", key):
             raise decoder.error(key, "but its key must be a token id")
-        index, token = int(key), _added(decoder.section(key))
+        index = int(key)
+        token = _added(decoder.section(key))
         if index in added and added[index].content != token.content:
             former[index] = added[index].content
             tokenizer.notes.append(
@@ -47,15 +49,31 @@ def _read_added(tokenizer: SourceTokenizer, folder: Folder, config: Settings) ->
                 f"{former[index]!r}"
             )
         added[index] = token
+    return former
+
+
+def _read_added_tokens_file(
+    tokenizer: SourceTokenizer, folder: Folder, former: dict[int, str]
+) -> None:
     listed = Settings(folder.json("added_tokens.json"), "added_tokens.json")
-    if listed.values:
-        base = {index: text for text, index in tokenizer.pieces.ids.items()}
+    if not listed.values:
+        return
+    added = tokenizer.added
+    base = {index: text for text, index in tokenizer.pieces.ids.items()}
     for text in listed.values:
         index = listed.count(text, least=0)
         known = added[index].content if index in added else base.get(index, text)
         if text not in (known, former.get(index)):
             raise listed.error(text, f"but that id belongs to {known!r}")
-        added.setdefault(index, Added(text))
+        added.setdefault(index, AddedToken(text))
+
+
+def _read_added(tokenizer: SourceTokenizer, folder: Folder, config: Settings) -> None:
+    for values in tokenizer.pieces.added:
+        entry = Settings(values, "tokenizer.json, in added_tokens")
+        tokenizer.added[entry.count("id", least=0)] = _added(entry)
+    former = _read_added_tokens_decoder(tokenizer, config)
+    _read_added_tokens_file(tokenizer, folder, former)
 
 
 def _content(value: object) -> str | None:
@@ -65,12 +83,20 @@ def _content(value: object) -> str | None:
 
 def _mark_special(tokenizer: SourceTokenizer, text: str) -> int:
     """transformers makes each named token a special one, adding it if it is new."""
-    added, ids = tokenizer.added, tokenizer.pieces.ids
+    added = tokenizer.added
+    ids = tokenizer.pieces.ids
     index = next((i for i, token in added.items() if token.content == text), ids.get(text))
     if index is None:
         index = max(max(ids.values()), max(added, default=0)) + 1
-    added[index] = replace(added.get(index, Added(text)), special=True)
+    added[index] = replace(added.get(index, AddedToken(text)), special=True)
     return index
+
+
+def _named_tokens(folder: Folder, config: Settings) -> dict[str, object]:
+    # transformers reads the older special_tokens_map.json only without added_tokens_decoder.
+    legacy = folder.json("special_tokens_map.json")
+    stated = {key: value for key, value in config.values.items() if value is not None}
+    return legacy | stated if config.has("added_tokens_decoder") else stated | legacy
 
 
 def _read_roles(tokenizer: SourceTokenizer, named: dict[str, object]) -> None:
@@ -98,12 +124,12 @@ def _listed_ids(settings: Settings, key: str) -> list[int]:
 
 
 def _read_generation(tokenizer: SourceTokenizer, folder: Folder, config: Config) -> None:
-    model = Settings(
-        {**config.stated, **{k: v for k, v in config.outer.values.items() if v is not None}},
-        config.origin,
-    )
+    outer = {key: value for key, value in config.outer.values.items() if value is not None}
+    model = Settings(config.stated | outer, config.origin)
     generation = Settings(folder.json(_GENERATION), _GENERATION)
     _read_stops(tokenizer, generation, model)
+    _complete_roles(tokenizer, model)
+    _complete_stops(tokenizer)
     # Older config.json files list every default, so only do_sample shows a choice there.
     if _GENERATION not in folder and model.values.get("do_sample") is True:
         generation = model
@@ -117,55 +143,65 @@ def _read_stops(tokenizer: SourceTokenizer, generation: Settings, model: Setting
     listed = _listed_ids(generation if generation.has("eos_token_id") else model, "eos_token_id")
     if absent := [index for index in listed if index not in tokenizer.texts]:
         tokenizer.notes.append(f"eos_token_id {absent[0]} is not a token, and is ignored")
-    roles, texts = tokenizer.roles, tokenizer.texts
+    roles = tokenizer.roles
     stops = [roles["eos"]] if "eos" in roles else []
-    tokenizer.stops = list(dict.fromkeys(stops + [i for i in listed if i in texts]))
+    tokenizer.stops = list(dict.fromkeys(stops + [i for i in listed if i in tokenizer.texts]))
     with contextlib.suppress(GGToolsError):  # It may be malformed where it is overridden.
         tokenizer.other_ends = list(_listed_ids(model, "eos_token_id"))
     if "eot" in roles:
         tokenizer.other_ends.append(roles["eot"])
+
+
+def _complete_roles(tokenizer: SourceTokenizer, model: Settings) -> None:
+    """Roles that the tokenizer's settings leave open."""
+    roles = tokenizer.roles
     for role in ("bos", "pad"):
         for index in _listed_ids(model, f"{role}_token_id")[:1]:
-            if index in texts:
+            if index in tokenizer.texts:
                 roles.setdefault(role, index)
     if tokenizer.pieces.unknown in tokenizer.ids:
         roles.setdefault("unk", tokenizer.ids[str(tokenizer.pieces.unknown)])
+
+
+def _complete_stops(tokenizer: SourceTokenizer) -> None:
+    """Stops that no setting names."""
     if (end := _end_of_turn(tokenizer)) is not None:
         tokenizer.stops.append(end)
     tokenizer.stops = tokenizer.stops or spelled_stops(tokenizer.ids, in_every_build=True)[:1]
     if tokenizer.stops:
-        roles.setdefault("eos", tokenizer.stops[0])
+        tokenizer.roles.setdefault("eos", tokenizer.stops[0])
 
 
 def _end_of_turn(tokenizer: SourceTokenizer) -> int | None:
     """The special token with which the template ends a reply, if no stop token is there."""
-    chat, texts = tokenizer.chat, tokenizer.texts
+    chat = tokenizer.chat
     spelled = spelled_stops(tokenizer.ids, in_every_build=True)
-    stops = [texts[index] for index in (*tokenizer.stops, *spelled)]
+    stops = [tokenizer.texts[index] for index in (*tokenizer.stops, *spelled)]
     if chat is None or any(text in chat.text for text in (*stops, "eos_token")):
         return None
     with contextlib.suppress(GGToolsError):
-        ending = (
-            chat.render(turns("question", "\0"), prompt_reply=False).partition("\0")[2].lstrip()
-        )
+        conversation = chat.render(turns("question", "\0"), prompt_reply=False)
+        ending = conversation.partition("\0")[2].lstrip()
         for index, token in tokenizer.added.items():
             if token.special and ending.startswith(token.content) and index not in tokenizer.stops:
                 return index
     return None
 
 
-def _read_wrapping(tokenizer: SourceTokenizer, config: Settings) -> None:
-    """tokenizer.json's post-processor decides. The flags count only where there is no such file."""
-    roles, processors = tokenizer.roles, tokenizer.pieces.post_processors
-    if processors is None:
-        usual = tokenizer.pieces.sentencepiece is not None
-        if usual and "bos" not in roles and "<s>" in tokenizer.ids:
-            roles["bos"] = tokenizer.ids["<s>"]
-        tokenizer.before = (
-            [roles["bos"]] if config.flag("add_bos_token", usual) and "bos" in roles else []
-        )
-        tokenizer.after = [roles["eos"]] if config.flag("add_eos_token") and "eos" in roles else []
-        return
+def _wrap_by_flags(tokenizer: SourceTokenizer, config: Settings) -> None:
+    """The flags count only where there is no tokenizer.json."""
+    roles = tokenizer.roles
+    default_bos = tokenizer.pieces.default_bos
+    if default_bos is not None and default_bos in tokenizer.ids:
+        roles.setdefault("bos", tokenizer.ids[default_bos])
+    if config.flag("add_bos_token", default_bos is not None) and "bos" in roles:
+        tokenizer.before = [roles["bos"]]
+    if config.flag("add_eos_token") and "eos" in roles:
+        tokenizer.after = [roles["eos"]]
+
+
+def _wrap_by_post_processor(tokenizer: SourceTokenizer, config: Settings) -> None:
+    processors = tokenizer.pieces.post_processors or []
     for step in (Settings(each, "tokenizer.json, in post_processor") for each in processors):
         if step.word("type") == "bytelevel":
             continue
@@ -193,43 +229,62 @@ def _example_against(tokenizer: SourceTokenizer, other: Pieces) -> str:
     return example(small, replace(small, pieces=other), texts)
 
 
-def _correct_rules(tokenizer: SourceTokenizer, config: Settings, model: Config) -> None:
-    pieces, authority = corrected(tokenizer.pieces, config, model)
-    if pieces.post_processors is None:  # There is no tokenizer.json to disagree with.
-        tokenizer.pieces = pieces
-    elif pieces is not tokenizer.pieces:
-        shown = _example_against(tokenizer, pieces)
-        tokenizer.notes.append(f"text is split as {authority} says, not as tokenizer.json{shown}")
-        tokenizer.pieces = pieces
-    elif (imposed := unfollowed(pieces, config, model)) and (
-        shown := _example_against(tokenizer, imposed)
-    ):
+def _correct_rules(tokenizer: SourceTokenizer, config: Settings, classes: TokenizerClasses) -> None:
+    """tokenizer.json is not the last word: transformers' classes rebuild some of its rules."""
+    pieces = tokenizer.pieces
+    has_json = pieces.post_processors is not None
+    if correction := pieces.corrected(config, classes):
+        if has_json:
+            shown = _example_against(tokenizer, correction.pieces)
+            tokenizer.notes.append(
+                f"text is split as {correction.authority} says, not as tokenizer.json{shown}"
+            )
+        tokenizer.pieces = correction.pieces
+        return
+    imposed = pieces.overridden(config, classes) if has_json else None
+    if imposed and (shown := _example_against(tokenizer, imposed)):
         tokenizer.notes.append(
             f"text is split as tokenizer.json says, which transformers 5 overrides{shown}"
         )
+
+
+def _classes(model: Config) -> TokenizerClasses:
+    name = model.model_type
+    qwens = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
+    if (model.wrapper or name) in ("mistral", "mistral3", "ministral3"):
+        return TokenizerClasses(fix_mistral_regex=True)
+    if name.startswith("qwen3_5"):
+        actual = qwens[1] if model.wrapper or name != "qwen3_5_text" else ""
+        return TokenizerClasses(qwens[1], actual, qwens)
+    if name.startswith("qwen"):
+        return TokenizerClasses(qwens[0], "", qwens, qwens[0] if name == "qwen2" else "")
+    if name == "llama":
+        return TokenizerClasses(heeded=("LlamaTokenizer", *qwens))
+    return TokenizerClasses("GPT2Tokenizer" if name == "gpt2" else "")
 
 
 def read_tokenizer(
     model_folder: Folder, model: Config, adapter: Folder | None = None
 ) -> SourceTokenizer:
     """The model's tokenizer. Whatever part of one an adapter brings comes first."""
-    folder = adapter if adapter and any(n in adapter for n in _VOCABULARIES) else model_folder
+
+    def holder(*names: str) -> Folder:
+        return adapter if adapter and any(name in adapter for name in names) else model_folder
+
+    folder = holder(*VOCABULARY_FILES)
     values = folder.json("tokenizer_config.json")
     if adapter and folder is not adapter:
         values |= adapter.json("tokenizer_config.json")
     config = Settings(values, "tokenizer_config.json")
-    tokenizer = SourceTokenizer(read_pieces(folder, config, model.model_type))
+    classes = _classes(model)
+    tokenizer = SourceTokenizer(read_pieces(folder, config, classes))
     _read_added(tokenizer, folder, config)
-    # transformers reads the older special_tokens_map.json only without added_tokens_decoder.
-    legacy = folder.json("special_tokens_map.json")
-    stated = {key: value for key, value in config.values.items() if value is not None}
-    _read_roles(
-        tokenizer, legacy | stated if config.has("added_tokens_decoder") else stated | legacy
-    )
-    _correct_rules(tokenizer, config, model)
+    _read_roles(tokenizer, _named_tokens(folder, config))
+    _correct_rules(tokenizer, config, classes)
     tokenizer.templates = read_templates(model_folder, adapter, tokenizer.notes)
-    _read_generation(
-        tokenizer, adapter if adapter and _GENERATION in adapter else model_folder, model
-    )
-    _read_wrapping(tokenizer, config)
+    _read_generation(tokenizer, holder(_GENERATION), model)
+    if tokenizer.pieces.post_processors is None:
+        _wrap_by_flags(tokenizer, config)
+    else:
+        _wrap_by_post_processor(tokenizer, config)
     return tokenizer

@@ -1,0 +1,1 @@
+"""What each kind of tokenizer builds on. No kind is named here."""

@@ -1,0 +1,1 @@
+"""Tokenizers as GGUF keys, and back. This is hidden from the verifier."""

@@ -1,0 +1,184 @@
+"""SentencePiece BPE as llama.cpp's tokenizer models "llama" and "gemma4", and back."""
+
+import json
+
+import numpy as np
+
+from ggtools.errors import GGToolsError, listing
+from ggtools.formats.checkpoint import Strings
+from ggtools.formats.header import Header
+from ggtools.formats.tokens import GEMMA4_SHOWN, PREFIX, SPACE, TokenType
+from ggtools.tokenizer.common.convert import Reader, Restored, Vocabulary, unpadded_ids
+from ggtools.tokenizer.common.source import SourceTokenizer, Step, cutter
+from ggtools.tokenizer.sentencepiece.source import (
+    BYTE_TOKENS,
+    ESCAPE_SPACES,
+    PREPEND_SPACE,
+    SentencePieces,
+    merges_by_score,
+    scores_by_merge,
+    space_normalizers,
+)
+
+
+def _wants_space_prefix(source: SourceTokenizer, pieces: SentencePieces) -> bool:
+    """llama.cpp adds a space before every stretch of text or before none; a Metaspace chooses.
+
+    The setting that gets fewer stretches of a chat prompt wrong wins. metaspace.prepend_scheme
+    is no help: llama.cpp's SentencePiece ignores it.
+    """
+    if not pieces.leading_space_varies or source.chat is None:
+        return pieces.adds_leading_space
+    markers = cutter({token.content for token in source.added.values()})
+    stretches = markers.split(source.chat.sample_prompt())[::2]
+    spaced = [
+        pieces.gets_leading_space(stretch, is_first=position == 0)
+        for position, stretch in enumerate(stretches)
+        if stretch
+    ]
+    return spaced.count(True) >= spaced.count(False)
+
+
+def _mark_byte_tokens(vocabulary: Vocabulary) -> None:
+    ids = vocabulary.source.ids
+    absent = [text for text in BYTE_TOKENS if ids.get(text, vocabulary.rows) >= vocabulary.rows]
+    for byte in map(BYTE_TOKENS.__getitem__, absent):
+        # Gemma has a plain tab in place of its byte. byte_to_token in llama-vocab.cpp finds it.
+        if not chr(byte).isascii() or chr(byte) not in ids:
+            raise GGToolsError(f"llama.cpp needs every byte token, but lacks {listing(absent)}")
+    vocabulary.types[[ids[text] for text in BYTE_TOKENS if text not in absent]] = TokenType.BYTE
+
+
+def _note_metaspace(vocabulary: Vocabulary, pieces: SentencePieces, step: Step) -> None:
+    differences = vocabulary.differences
+    if vocabulary.space_prefix:
+        differences.append("Metaspace's rule for leading spaces (it always adds one)")
+    elif pieces.adds_leading_space:
+        differences.append(
+            "Metaspace's rule for leading spaces (it adds none, to suit chat prompts; "
+            "start a plain prompt with a space)"
+        )
+    if step.get("split", True) and any(SPACE in text[1:] for text in pieces.ids):
+        differences.append("splitting at spaces")
+
+
+def _check_space_rules(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
+    """llama.cpp escapes spaces, and does nothing else to a text."""
+    others = [step for step in pieces.normalizers if step not in (ESCAPE_SPACES, PREPEND_SPACE)]
+    vocabulary.note_normalizers(others)
+    escapes = ESCAPE_SPACES in pieces.normalizers
+    for step in pieces.pre_tokenizers:
+        at_spaces = step.get("type") == "Split" and step.get("pattern") == {"String": " "}
+        if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
+            escapes = True
+            _note_metaspace(vocabulary, pieces, step)
+        elif not (escapes and at_spaces):  # Once escaped, there are none to split at.
+            escapes = False
+            break
+    if not escapes:
+        rule = json.dumps([*pieces.normalizers, *pieces.pre_tokenizers], ensure_ascii=False)
+        raise GGToolsError(f"llama.cpp's SentencePiece cannot split text like this: {rule}")
+
+
+def _unescape_added_tokens(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
+    """llama.cpp matches and prints user-defined tokens as they stand."""
+    for index, token in vocabulary.added.items():
+        if SPACE not in token.content or token.special:
+            continue
+        spaced = token.content.replace(SPACE, " ")
+        if token.content in pieces.ids and pieces.scores is None:
+            vocabulary.types[index] = TokenType.NORMAL  # Merging makes it.
+        elif spaced not in vocabulary.source.ids:
+            vocabulary.tokens[index] = spaced
+
+
+def _scores(vocabulary: Vocabulary, pieces: SentencePieces) -> np.ndarray:
+    if pieces.scores is not None:
+        scores = np.zeros(max(vocabulary.rows, len(pieces.scores)), np.float32)
+        scores[: len(pieces.scores)] = pieces.scores
+        return scores[: vocabulary.rows]
+    vocabulary.check_merges()
+    scores = np.array(scores_by_merge(pieces.merges, vocabulary.tokens), np.float32)
+    # One merge for each token means that the list is not SentencePiece's.
+    if -scores.min() == len(pieces.merges):
+        vocabulary.differences.append(
+            "merging by a list (it joins any two pieces that spell a token)"
+        )
+    return scores
+
+
+def _write_llama(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
+    vocabulary.set("model", "llama")
+    vocabulary.set("pre", "default")
+    vocabulary.set("scores", _scores(vocabulary, pieces))
+
+
+def _fits_gemma4(vocabulary: Vocabulary, pieces: SentencePieces) -> bool:
+    if not pieces.merges or vocabulary.space_prefix:
+        return False
+    # That model splits a text at line ends, so no token may cross one.
+    return not any("\n" in text and text.strip("\n") for text in vocabulary.source.ids)
+
+
+def _write_gemma4(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
+    vocabulary.check_merges()
+    vocabulary.set("model", "gemma4")
+    vocabulary.set("merges", Strings.of(pieces.merges))
+    for index, token in vocabulary.added.items():
+        if GEMMA4_SHOWN.fullmatch(token.content):
+            vocabulary.types[index] = TokenType.USER_DEFINED
+    if not vocabulary.source.before:
+        vocabulary.differences.append("a way to leave out Gemma 4's BOS")
+
+
+def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
+    pieces = vocabulary.source.pieces
+    assert isinstance(pieces, SentencePieces)
+    vocabulary.space_prefix = _wants_space_prefix(vocabulary.source, pieces)
+    _mark_byte_tokens(vocabulary)
+    _check_space_rules(vocabulary, pieces)
+    if (unknown := vocabulary.role("unk")) is not None:
+        vocabulary.types[unknown] = TokenType.UNKNOWN
+    _unescape_added_tokens(vocabulary, pieces)
+    if vocabulary.space_prefix and any(token.normalized for token in vocabulary.added.values()):
+        vocabulary.differences.append("matching added tokens after the space prefix")
+    vocabulary.set("add_space_prefix", np.bool_(vocabulary.space_prefix))
+    if preferred_model == "gemma4" and _fits_gemma4(vocabulary, pieces):
+        _write_gemma4(vocabulary, pieces)
+    else:
+        _write_llama(vocabulary, pieces)
+
+
+def _restored(header: Header, tokens: list[str], types: list[int], space_prefix: bool) -> Restored:
+    """All but the merges."""
+    tokens = [text.replace(" ", SPACE) if text.isspace() else text for text in tokens]
+    unknown = header.count(PREFIX + "unknown_token_id", len(tokens))
+    pieces = SentencePieces(
+        unpadded_ids(tokens, types),
+        normalizers=space_normalizers(space_prefix),
+        unknown=tokens[unknown] if unknown < len(tokens) else None,
+    )
+    return Restored(pieces, tokens, adds_bos=True)
+
+
+def _read_llama(header: Header, tokens: list[str], types: list[int]) -> Restored:
+    scores = header.items(PREFIX + "scores", "FLOAT32", "INT32", default=[0.0] * len(tokens))
+    if len(scores) != len(tokens):
+        raise header.error(PREFIX + "scores", "does not have one score for each token")
+    restored = _restored(header, tokens, types, header.flag(PREFIX + "add_space_prefix", True))
+    mergeable = {
+        text: index
+        for text, index in restored.pieces.ids.items()
+        if types[index] in (TokenType.NORMAL, TokenType.USER_DEFINED)
+    }
+    restored.pieces.merges = merges_by_score(mergeable, scores)
+    return restored
+
+
+def _read_gemma4(header: Header, tokens: list[str], types: list[int]) -> Restored:
+    restored = _restored(header, tokens, types, space_prefix=False)
+    restored.pieces.merges = header.items(PREFIX + "merges", "STRING")
+    return restored
+
+
+READERS: dict[str, Reader] = {"llama": _read_llama, "gemma4": _read_gemma4}

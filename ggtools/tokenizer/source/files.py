@@ -1,0 +1,93 @@
+"""The base vocabulary and its rules, from whichever file a folder has. This tells their kind."""
+
+from collections.abc import Iterator
+
+from ggtools.errors import GGToolsError
+from ggtools.formats.folder import Folder
+from ggtools.source.settings import Settings
+from ggtools.source.tokenizer_classes import TokenizerClasses
+from ggtools.tokenizer.byte_level.source import ByteLevelPieces, from_vocab_and_merges
+from ggtools.tokenizer.common.source import Pieces, Step
+from ggtools.tokenizer.sentencepiece.source import SentencePieces, from_model_file
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MAX_DEPTH = 64
+_KINDS: dict[tuple[str, bool], type[Pieces]] = {
+    ("bpe", False): ByteLevelPieces,
+    ("bpe", True): SentencePieces,
+}
+"""By the type and the byte_fallback of tokenizer.json's model."""
+
+
+class NoTokenizerError(GGToolsError):
+    pass
+
+
+def _steps(settings: Settings, key: str, members: str) -> list[Step]:
+    def flatten(step: object, depth: int) -> Iterator[Step]:
+        if not isinstance(step, dict) or depth > _MAX_DEPTH:
+            raise settings.error(key, "which is malformed")
+        if step.get("type") != "Sequence":
+            yield step
+            return
+        for member in Settings(step, settings.origin).items(members, dict):
+            yield from flatten(member, depth + 1)
+
+    return list(flatten(settings.values[key], 0)) if settings.has(key) else []
+
+
+def _checked_ids(ids: object, origin: str) -> dict[str, int]:
+    if not isinstance(ids, dict) or set(map(type, ids.values())) != {int} or min(ids.values()) < 0:
+        raise GGToolsError(f"{origin}: the vocabulary must map tokens to ids from 0")
+    return ids
+
+
+def _merges(model: Settings) -> list[str]:
+    merges = model.items("merges", (str, list))
+    try:
+        return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    except TypeError:
+        raise GGToolsError("tokenizer.json: merges must be strings or pairs of strings") from None
+
+
+def _kind(model: Settings) -> type[Pieces]:
+    model_type = model.word("type", "bpe" if model.has("merges") else "")
+    kind = _KINDS.get((model_type, model.flag("byte_fallback")))
+    if kind is None:
+        raise model.error("type", "but only BPE tokenizers are supported")
+    return kind
+
+
+def _from_tokenizer_json(folder: Folder) -> Pieces:
+    spec = Settings(folder.json("tokenizer.json"), "tokenizer.json")
+    model = spec.section("model")
+    kind = _kind(model)
+    for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
+        if model.values.get(key):
+            raise model.error(key, "which llama.cpp does not support")
+    unknown = model.values.get("unk_token")
+    return kind(
+        merges=_merges(model),
+        ids=_checked_ids(model.values.get("vocab"), "tokenizer.json"),
+        normalizers=_steps(spec, "normalizer", "normalizers"),
+        pre_tokenizers=_steps(spec, "pre_tokenizer", "pretokenizers"),
+        post_processors=_steps(spec, "post_processor", "processors"),
+        added=spec.items("added_tokens", dict),
+        ignore_merges=model.flag("ignore_merges"),
+        unknown=unknown if isinstance(unknown, str) else None,
+    )
+
+
+def read_pieces(folder: Folder, config: Settings, classes: TokenizerClasses) -> Pieces:
+    """tokenizer.json wins, as it does in transformers."""
+    if "tokenizer.json" in folder:
+        return _from_tokenizer_json(folder)
+    if "tokenizer.model" in folder:
+        return from_model_file(folder.open("tokenizer.model").content(), config)
+    if "vocab.json" in folder and "merges.txt" in folder:
+        ids = _checked_ids(folder.json("vocab.json"), "vocab.json")
+        return from_vocab_and_merges(ids, folder.open("merges.txt").text(), config, classes)
+    raise NoTokenizerError(
+        f"{folder} has no tokenizer: looked for tokenizer.json, tokenizer.model, and vocab.json "
+        "with merges.txt. Use --no-tokenizer for a file that takes token ids only"
+    )

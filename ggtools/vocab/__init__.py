@@ -1,1 +1,0 @@
-"""Tokenizers as GGUF keys, and back. Like `arch`, this is hidden from the verifier."""

@@ -34,17 +34,25 @@ DEEPSEEK = [
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 ]
 SPLITS = {
-    "gpt-2": [], "smollm": [], "llama-bpe": [LLAMA3], "dbrx": [LLAMA3], "qwen2": [QWEN2],
-    "qwen35": [QWEN35], "tekken": [TEKKEN], "gpt-4o": [GPT4O], "deepseek-v3": DEEPSEEK,
-}  # fmt: skip
+    "gpt-2": [],
+    "smollm": [],
+    "llama-bpe": [LLAMA3],
+    "dbrx": [LLAMA3],
+    "qwen2": [QWEN2],
+    "qwen35": [QWEN35],
+    "tekken": [TEKKEN],
+    "gpt-4o": [GPT4O],
+    "deepseek-v3": DEEPSEEK,
+}
 
 
 def save_byte_level(folder, pre="llama-bpe", size=512, bos=False, splits=None):
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splits or SPLITS[pre]]
     last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not steps)
-    digits = [pre_tokenizers.Digits(individual_digits=True)] * (pre == "smollm")
+    if pre == "smollm":
+        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "tekken")))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*digits, *steps, last])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, last])
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
@@ -70,11 +78,20 @@ def save_sentencepiece(folder, size=512, prefix=True, with_model=True, with_json
     """Like Llama 2's tokenizer, or without the space prefix like Gemma's."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS if prefix else "\n".join(CORPUS).splitlines()), model_writer=model, model_type="bpe", vocab_size=size,
-        byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False,
-        add_dummy_prefix=prefix, split_digits=True, allow_whitespace_only_pieces=True,
-        character_coverage=0.98, minloglevel=2, num_threads=1,
-    )  # fmt: skip
+        sentence_iterator=iter(CORPUS if prefix else "\n".join(CORPUS).splitlines()),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=prefix,
+        split_digits=True,
+        allow_whitespace_only_pieces=True,
+        character_coverage=0.98,
+        minloglevel=2,
+        num_threads=1,
+    )
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     config = {
         "bos_token": "<s>",
@@ -100,9 +117,9 @@ def _as_tokenizer_json(processor, prefix):
         vocabulary, scores
     )
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend("▁")] * prefix, normalizers.Replace(" ", "▁")]
-    )
+    escape = normalizers.Replace(" ", "▁")
+    steps = [normalizers.Prepend("▁"), escape] if prefix else [escape]
+    tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", 1)]

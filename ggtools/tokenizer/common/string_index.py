@@ -10,7 +10,6 @@ The array holds each string as its length in 8 bytes, then its bytes:
 """
 
 import bisect
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +19,8 @@ from ggtools.formats.checkpoint import Strings, to_bytes, to_text
 
 _WORD = 8
 _MASK = (1 << 64) - 1
-_REMEMBERED = 1 << 17
+_SEARCH_COST = 8
+"""One search takes about as long as decoding this many strings into a dict."""
 
 
 def _words(data: bytes) -> np.ndarray:
@@ -60,8 +60,8 @@ class StringIndex(Mapping[str, int]):
         self._starts, self.lengths = _spans(strings)
         self._position_bits = len(strings).bit_length()
         self._entries = self._sorted_entries()
-        self.find = functools.lru_cache(_REMEMBERED)(self._find)
-        """A string's position, or None."""
+        self._known: dict[str, int | None] = {}
+        self._knows_all = False
 
     def _sorted_entries(self) -> np.ndarray:
         """For each string, its hash in the high bits and its position in the low ones."""
@@ -82,7 +82,18 @@ class StringIndex(Mapping[str, int]):
     def text_at(self, position: int) -> str:
         return to_text(self._bytes_at(position))
 
-    def _find(self, text: str) -> int | None:
+    def find(self, text: str) -> int | None:
+        """A string's position. Once searches have cost as much as a dict would, it builds one."""
+        if self._knows_all or text in self._known:
+            return self._known.get(text)
+        position = self._known[text] = self._search(text)
+        if len(self._known) * _SEARCH_COST > len(self):
+            last_first = reversed(list(enumerate(self.strings)))
+            self._known = {each: place for place, each in last_first}
+            self._knows_all = True
+        return position
+
+    def _search(self, text: str) -> int | None:
         try:
             raw = text.encode("utf-8", "surrogateescape")
         except UnicodeEncodeError:
@@ -114,7 +125,7 @@ class StringIndex(Mapping[str, int]):
         return position
 
     def __contains__(self, text: object) -> bool:
-        return self.find(text) is not None
+        return isinstance(text, str) and self.find(text) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.strings)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import ggtools
+from tests.support import fast
 from tests.support.families import save_model
 from tests.support.places import MINI
 
@@ -21,6 +22,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run a subset that needs no oracle")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        fast.enable()
+        config.option.reportchars = "fE"  # Hundreds of skips would bury the failures.
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        items[:] = fast.first_cases(items)
 
 
 @pytest.fixture(scope="session")

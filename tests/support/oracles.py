@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.support import fast
 from tests.support.places import LLAMA_BUILD, LLAMA_SOURCE, OLDER_LLAMA, OLLAMA
 
 
@@ -22,7 +23,14 @@ def unavailable(what):
     pytest.skip(f"{what} is missing; tests/run.py installs it")
 
 
+def linux_only(what):
+    """Elsewhere it skips even in CI, since tests/run.py does not install it there."""
+    if sys.platform != "linux":
+        pytest.skip(f"{what} is installed only on Linux")
+
+
 def library(name):
+    fast.skip_if_enabled("an oracle")
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -30,6 +38,7 @@ def library(name):
 
 
 def _program_in(home, name):
+    fast.skip_if_enabled("an oracle")
     folders = home / "bin", home / "bin" / "Release", home / "Library" / "bin"
     return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
@@ -37,6 +46,7 @@ def _program_in(home, name):
 def program(name):
     """Ollama, or one of current llama.cpp's programs. The PATH is not used: its age is unknown."""
     if name == "ollama":
+        linux_only("Ollama")
         return _program_in(OLLAMA, name) or unavailable("Ollama, which needs conda,")
     needs = "cmake and a C++ compiler"
     return _program_in(LLAMA_BUILD, name) or unavailable(f"{name}, whose build needs {needs},")
@@ -44,18 +54,20 @@ def program(name):
 
 def older_program(name):
     """One of llama.cpp b9222's, from conda-forge. It multiplies batches in float32."""
+    linux_only("llama.cpp b9222")
     return _program_in(OLDER_LLAMA, name) or unavailable(f"b9222's {name}, which needs conda,")
 
 
-def run(name, *arguments, stdin=None):
+def run(name, *arguments):
     """`name` is a program's name, or its path."""
     command = [name if os.path.isabs(name) else program(name), *map(str, arguments)]
-    done = subprocess.run(command, input=stdin or b"", capture_output=True, check=False)
+    done = subprocess.run(command, input=b"", capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done
 
 
 def llama_cpp_source():
+    fast.skip_if_enabled("an oracle")
     return LLAMA_SOURCE if LLAMA_SOURCE.is_dir() else unavailable("llama.cpp's source")
 
 
@@ -81,8 +93,13 @@ def their_conversion(folder, output, outtype="f32"):
 
 
 def llama_ids(model, text, bos=False):
-    flags = ["--stdin", "--ids", "--no-escape", "--log-disable", *["--no-bos"] * (not bos)]
-    return json.loads(run("llama-tokenize", "-m", model, *flags, stdin=text.encode()).stdout)
+    flags = ["--ids", "--no-escape", "--log-disable"]
+    if not bos:
+        flags.append("--no-bos")
+    with tempfile.TemporaryDirectory() as folder:
+        prompt = Path(folder, "prompt.txt")  # On Windows, standard input would lose each CR.
+        prompt.write_bytes(text.encode())
+        return json.loads(run("llama-tokenize", "-m", model, "-f", prompt, *flags).stdout)
 
 
 def llama_logits(model, text, context=256, results="llama-results"):
@@ -114,9 +131,20 @@ def decoded_by_llama_cpp(model):
     return copy
 
 
+def llama_completion(model, prompt, count, *flags):
+    """llama.cpp prints from a thread that it does not wait for (common/log.cpp), so on a busy
+    machine the end can be lost. Its timings come last, and show that nothing was.
+    """
+    usual = ["-n", count, "-no-cnv", "--no-display-prompt", "-c", 256]
+    for _ in range(20):
+        done = run("llama-completion", "-m", model, "-p", prompt, *usual, *flags)
+        if b"total time" in done.stderr:
+            return done
+    raise AssertionError("llama-completion never finished its log")
+
+
 def llama_text(model, prompt, count):
-    flags = ["-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 2, "-c", 256]
-    return run("llama-completion", "-m", model, "-p", prompt, *flags).stdout.decode()
+    return llama_completion(model, prompt, count, "--temp", 0, "-t", 2).stdout.decode()
 
 
 def load_in_transformers(folder):
@@ -141,6 +169,7 @@ def transformers_logits(model, ids):
 
 def hub_model(name):
     """A real model's folder, from the hub's cache."""
+    fast.skip_if_enabled("an oracle")
     import huggingface_hub
 
     try:

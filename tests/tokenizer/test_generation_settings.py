@@ -25,8 +25,7 @@ def convert_with(folder, out, **settings):
 
 
 def complete(model, prompt="a", count=1):
-    flags = ["-n", count, "-no-cnv", "--no-display-prompt", "-t", 1, "-c", 256, "--no-warmup"]
-    return oracles.run("llama-completion", "-m", model, "-p", prompt, *flags)
+    return oracles.llama_completion(model, prompt, count, "-t", 1, "--no-warmup")
 
 
 def llamas_settings(model):
@@ -122,7 +121,7 @@ def test_the_eot_token_is_written_unless_stop_tokens_need_its_key(sample, out):
     assert gguf_values(out)["tokenizer.ggml.eot_token_id"] == 504
     assert end_of_generation(out) == {0, 2, 504, 505}
     ggtools.export(out, back := out.with_name("back"))
-    assert '"eot_token": "<stop0>"' in (back / "tokenizer_config.json").read_text()
+    assert '"eot_token": "<stop0>"' in (back / "tokenizer_config.json").read_text("utf-8")
     convert_with(sample, out, eos_token_id=[505, 506])
     assert end_of_generation(out) == {0, 2, 505, 506}
 

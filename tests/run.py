@@ -1,7 +1,7 @@
 """Installs ggtools, its test tools and its oracles, then runs pytest. Needs only Python.
 
 llama.cpp is built from source, once, which takes about ten minutes and a C++ compiler.
-An older llama.cpp and Ollama come from conda-forge, if micromamba, mamba or conda is on the PATH.
+On Linux, an older llama.cpp and Ollama come from conda-forge, by micromamba, mamba or conda.
 The tests of a missing oracle are skipped and say why, or with CI set, fail.
 Arguments go to pytest.
 """
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     install("--editable", ".[dev,oracles]")
     if sys.platform == "linux":
         install("--no-deps", "--no-build-isolation", *PACKERS)
-    install_from_conda()
+        install_from_conda()
     fetch_llama_cpp_source()
     build_llama_cpp()
     arguments = sys.argv[1:] or ["-n", "auto", "--maxprocesses", "4"]

@@ -24,7 +24,7 @@ def test_export_of_a_quantized_file_and_its_refusals(model, tmp_path):
     oracles.run("llama-quantize", "--allow-requantize", model, wide := tmp_path / "f32.gguf", "f32")
     ids, logits = oracles.llama_logits(wide, TEXT)
     np.testing.assert_allclose(oracles.transformers_logits(back, ids), logits, atol=1e-3)
-    assert (back / "chat_template.jinja").read_text() == gguf_values(model)[
+    assert (back / "chat_template.jinja").read_text("utf-8") == gguf_values(model)[
         "tokenizer.chat_template"
     ]
     assert_refused(cli("export", model, back), "--force")
@@ -49,7 +49,7 @@ def test_export_restores_what_gguf_keys_cannot_hold(tiny, out):
         ggtools.convert(tiny(case), out, force=True)
         ggtools.export(out, back := out.parent / case)
         original, restored = (
-            json.loads((folder / "config.json").read_text()) for folder in (tiny(case), back)
+            json.loads((folder / "config.json").read_text("utf-8")) for folder in (tiny(case), back)
         )
         for each in (key, "model_type", "max_position_embeddings"):
             assert restored[each] == original[each]

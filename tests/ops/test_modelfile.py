@@ -51,6 +51,7 @@ class Ollama:
             "OLLAMA_MODELS": str(folder),
             "OLLAMA_NO_CLOUD": "1",
             "HOME": str(folder),
+            "USERPROFILE": str(folder),
         }
         self.environment, self.program = os.environ | settings, oracles.program("ollama")
 

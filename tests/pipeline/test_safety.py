@@ -56,7 +56,7 @@ def test_an_existing_output_is_kept_unless_forced(out):
     assert_refused(cli("convert", MINI, out.parent / "absent" / "x.gguf"), "does not exist")
 
 
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("link", [None, pytest.param(os.symlink, marks=posix_only), os.link])
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
 def test_an_input_is_never_overwritten(sample, out, link, name):
     if link:

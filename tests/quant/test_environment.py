@@ -62,7 +62,7 @@ def test_a_programs_own_numba_is_neither_used_nor_changed(tmp_path, usual):
     assert run(tmp_path, script) == usual
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs AVX2 code")
 def test_avx2_code_gives_the_same_bytes(tmp_path, usual):
     printed, kernels = run(tmp_path, GGTOOLS_CPU="haswell")
     assert printed == usual[0]

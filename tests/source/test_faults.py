@@ -23,6 +23,7 @@ from tests.support.files import (
     set_value,
 )  # fmt: skip
 from tests.support.logits import TEXT, assert_close
+from tests.support.marks import posix_only
 
 UP, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -307,6 +308,7 @@ def test_an_index_cannot_name_a_file_outside_the_folder(sample, refused, name):
     refused("outside the model's folder")
 
 
+@posix_only
 def test_a_hub_cache_of_symlinks_under_an_awkward_path(sample, unchanged, tmp_path):
     shard(sample)
     repository = tmp_path / "mes modèles 模型" / "models--owner--model"

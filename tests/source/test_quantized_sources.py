@@ -20,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def module_alone(package, name):
     """Import one module of a package whose __init__ needs an older transformers."""
+    oracles.linux_only(package)
+    oracles.library("torch")
     if package not in sys.modules:
         spec = importlib.util.find_spec(package) or oracles.unavailable(package)
         sys.modules[package] = types.ModuleType(package)

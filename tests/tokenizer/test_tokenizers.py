@@ -310,7 +310,7 @@ def test_our_reading_of_real_vocabularies_is_llama_cpps(name):
     path = oracles.llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = RuntimeTokenizer(Header(ggtools.open(path)))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    answers = path.with_suffix(".gguf.out").read_text().splitlines()
+    answers = path.with_suffix(".gguf.out").read_text("utf-8").splitlines()
     assert len(texts) > 40
     for text, ids in zip(texts, answers, strict=False):
         assert tokenizer.encode(text) == list(map(int, ids.split())), text

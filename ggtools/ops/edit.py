@@ -8,6 +8,7 @@ from ggtools.arguments import public
 from ggtools.editing.gguf import edit_gguf
 from ggtools.editing.request import Request
 from ggtools.editing.safetensors import edit_safetensors
+from ggtools.editing.templates import read_template_file
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.folder import LocalFolder
@@ -17,7 +18,6 @@ from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.staging import recover
 from ggtools.pipeline.targets import in_place_target
 from ggtools.pipeline.written import Written, file_path, folder_path, write_all
-from ggtools.source.settings_files import read_templates
 
 
 @public
@@ -45,7 +45,7 @@ def edit(
     if in_place and not isinstance(place, LocalFile | LocalFolder):
         raise GGToolsError(f"{place} is on the hub, and cannot be edited in place")
     model = read_checkpoint(place)
-    templates = read_templates(LocalFile.at(chat_template)) if chat_template else {}
+    templates = read_template_file(LocalFile.at(chat_template)) if chat_template else {}
     request = Request(set or {}, list(dict.fromkeys(remove)), templates)
     if both := [key for key in remove if key in request.settings]:
         raise GGToolsError(f"{listing(both)} cannot be both set and removed")

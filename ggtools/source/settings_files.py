@@ -1,15 +1,11 @@
-"""Edits a folder's JSON settings, and reads a chat template from whatever file holds one."""
+"""Edits a folder's JSON settings."""
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from ggtools.chat import ChatTemplate
 from ggtools.errors import GGToolsError
-from ggtools.files import LocalFile
 from ggtools.formats.folder import Folder
-from ggtools.jsontext import parse_json
 from ggtools.source.config import Config
 from ggtools.source.defaults import MODEL_TYPES
 
@@ -17,31 +13,6 @@ CONFIG = "config.json"
 SETTINGS_FILES = (CONFIG, "generation_config.json", "tokenizer_config.json")
 _ROPE = "rope_parameters"
 _KINDS: dict[type, str] = {bool: "true or false", int: "a number", float: "a number"}
-
-
-def _stated_templates(file: LocalFile, text: str) -> dict[str, Any]:
-    stated = parse_json(text.encode(), file.name).get("chat_template")
-    if not stated:
-        raise GGToolsError(
-            f"{file} has no chat_template; newer models keep theirs in chat_template.jinja"
-        )
-    if isinstance(stated, list) and all(isinstance(each, dict) for each in stated):
-        return {str(each.get("name")): each.get("template") for each in stated}
-    return stated if isinstance(stated, dict) else {"default": stated}
-
-
-def read_templates(file: LocalFile) -> dict[str, str]:
-    """By name, from Jinja text or from JSON such as tokenizer_config.json."""
-    text = file.text()
-    is_json = file.name.lower().endswith(".json") or "".join(text[:1000].split()).startswith('{"')
-    templates = _stated_templates(file, text) if is_json else {"default": text}
-    for name, template in templates.items():
-        if not isinstance(template, str) or not template.strip():
-            raise GGToolsError(f"{file} holds no text for the {name} chat template")
-        if Path(name).name != name or not name.isprintable() or "\\" in name:
-            raise GGToolsError(f"{file} gives a chat template the unusable name {name!r}")
-        ChatTemplate(template).check()
-    return templates
 
 
 def _json_value(key: str, value: object, old: object) -> Any:

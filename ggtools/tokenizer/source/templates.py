@@ -6,8 +6,8 @@ from ggtools.source.settings import Settings
 _JINJA = "chat_template.jinja"
 
 
-def _in_json(folder: Folder, name: str) -> dict[str, str]:
-    holder = Settings(folder.json(name), name)
+def stated_templates(holder: Settings) -> dict[str, str]:
+    """A JSON file's chat_template: one text, a list of named ones, or a mapping."""
     stated = holder.values.get("chat_template") or {}
     if isinstance(stated, list):
         entries = holder.items("chat_template", dict)
@@ -15,6 +15,11 @@ def _in_json(folder: Folder, name: str) -> dict[str, str]:
     stated = stated if isinstance(stated, dict) else {"default": stated}
     if not all(isinstance(text, str) for text in stated.values()):
         raise holder.error("chat_template", "but must be a template or a list of named ones")
+    return stated
+
+
+def _in_json(folder: Folder, name: str) -> dict[str, str]:
+    stated = stated_templates(Settings(folder.json(name), name))
     return {key: text for key, text in stated.items() if text.strip()}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import math
 import os
 import threading
@@ -59,14 +60,15 @@ def thread_count(asked: int | None = None) -> int:
 
 def for_each(function: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     """Call `function` on each item. Items are drawn only as needed, and a failure stops all."""
-    source, lock = iter(items), threading.Lock()
+    source = iter(items)
+    lock = threading.Lock()
     failures: list[BaseException] = []
 
     def work() -> None:
         try:
             while not failures:
                 with lock:
-                    drawn = [item for _, item in zip(range(1), source, strict=False)]
+                    drawn = list(itertools.islice(source, 1))
                 if not drawn:
                     return
                 function(drawn[0])

@@ -6,12 +6,15 @@ from decimal import Decimal
 from ggtools.errors import GGToolsError
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?) *(?:([kmgt])(i?))?b?")
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(size: int | str) -> int:
-    match = _SIZE.fullmatch(str(size).strip().lower())
-    power = " kmgt".index(match[2] or " ") if match else 0
-    count = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
+    count = 0
+    if match := _SIZE.fullmatch(str(size).strip().lower()):
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        count = int(Decimal(number) * base ** _POWERS.get(prefix, 0))
     if count <= 0:
         raise GGToolsError(f"{size!r} is not a size; write it like 900MB, 2GB or 1.5GiB")
     return count

@@ -38,7 +38,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
             for t in file.tensors
         ]
         table([("tensor", "dimensions", "type", "bytes"), *rows], right=[3])
-    parts = f" in {len(file.paths)} parts" * (len(file.paths) > 1)
+    parts = f" in {len(file.paths)} parts" if len(file.paths) > 1 else ""
     size = f"{format_size(file.size)} ({file.size:,} bytes){parts}"
     say(f"{file.path}: {file.quant}, {size}, {file.bits_per_weight:.2f} bits per weight")
     types = Counter(tensor.type for tensor in file.tensors)

@@ -1,6 +1,7 @@
 """The commands that describe a model."""
 
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +14,7 @@ from ggtools.units import format_size
 if TYPE_CHECKING:
     from ggtools.formats.summary import Key
     from ggtools.ops.dump import Dump, TensorInfo
+    from ggtools.ops.size import Size
 
 _LONGEST_VALUE = 100
 
@@ -35,8 +37,15 @@ def _tensor_row(tensor: "TensorInfo") -> tuple[str, ...]:
     )
 
 
+def _show_tensors(tensors: Sequence["TensorInfo"], with_stats: bool) -> None:
+    heads = ["name", "dimensions", "type", "bytes"]
+    if with_stats:
+        heads += ["min", "max", "RMS", "zeros", "non-finite"]
+    table([heads, *map(_tensor_row, tensors)], right=range(3, len(heads)), indent="  ")
+
+
 def _show_summary(result: "Dump") -> None:
-    parts = f" in {len(result.files)} files" * (len(result.files) > 1)
+    parts = f" in {len(result.files)} files" if len(result.files) > 1 else ""
     table(
         [
             ("format", f"{result.format}, {format_size(result.size)}{parts}"),
@@ -75,13 +84,42 @@ def dump(key: str | None, as_json: bool, **arguments: Any) -> None:
     else:
         if arguments["tensor"] is None:
             _show_summary(result)
-        heads = ("name", "dimensions", "type", "bytes", "min", "max", "RMS", "zeros", "non-finite")
-        table(
-            [heads[: 9 if arguments["stats"] else 4], *map(_tensor_row, result.tensors)],
-            range(3, 9),
-            "  ",
-        )
+        _show_tensors(result.tensors, arguments["stats"])
     tell("warning", result.warnings)
+
+
+def _show_parameters(result: "Size") -> None:
+    say(f"{result.architecture}: {result.parameters:,} parameters")
+    shares = dict(result.shares)
+    if result.active_parameters < result.parameters:
+        shares["active"] = result.active_parameters
+    rows = [
+        (name.replace("_", "-"), f"{count:,}", f"{count / result.parameters:.1%}")
+        for name, count in shares.items()
+    ]
+    table(rows, right=[1, 2], indent="  ")
+
+
+def _show_file_sizes(result: "Size") -> None:
+    say("file size")
+    rows = [
+        (mix, format_size(nbytes), f"{8 * nbytes / result.parameters:.2f} bits per weight")
+        for mix, nbytes in result.file_sizes.items()
+    ]
+    table(rows, right=[1, 2], indent="  ")
+
+
+def _show_running_costs(result: "Size") -> None:
+    say(f"KV cache (16-bit): {result.kv_bytes_per_token:,} bytes per token")
+    rows = [
+        (f"{context:,} tokens", format_size(nbytes), f"{nbytes / 2**30:.2f} GiB")
+        for context, nbytes in result.kv_bytes.items()
+    ]
+    table(rows, right=[0, 1, 2], indent="  ")
+    say(
+        f"compute: {result.flops_per_token / 1e9:.3g} GFLOPs per token, plus "
+        f"{result.attention_flops_per_token / 1e9:.3g} for attention at {result.context:,} tokens"
+    )
 
 
 @click.command()
@@ -95,40 +133,9 @@ def size(as_json: bool, **arguments: Any) -> None:
     if as_json:
         say_json(result)
         return
-    say(f"{result.architecture}: {result.parameters:,} parameters")
-    shares = result.shares | (
-        {"active": result.active_parameters} if result.active_parameters < result.parameters else {}
-    )
-    table(
-        [
-            (n.replace("_", "-"), f"{c:,}", f"{c / result.parameters:.1%}")
-            for n, c in shares.items()
-        ],
-        [1, 2],
-        "  ",
-    )
-    say("file size")
-    table(
-        [
-            (n, format_size(b), f"{8 * b / result.parameters:.2f} bits per weight")
-            for n, b in result.file_sizes.items()
-        ],
-        [1, 2],
-        "  ",
-    )
-    say(f"KV cache (16-bit): {result.kv_bytes_per_token:,} bytes per token")
-    table(
-        [
-            (f"{n:,} tokens", format_size(b), f"{b / 2**30:.2f} GiB")
-            for n, b in result.kv_bytes.items()
-        ],
-        [0, 1, 2],
-        "  ",
-    )
-    say(
-        f"compute: {result.flops_per_token / 1e9:.3g} GFLOPs per token, plus "
-        f"{result.attention_flops_per_token / 1e9:.3g} for attention at {result.context:,} tokens"
-    )
+    _show_parameters(result)
+    _show_file_sizes(result)
+    _show_running_costs(result)
 
 
 COMMANDS = (dump, size)

@@ -61,15 +61,14 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: s
     """Aligned columns; those in `right` are flush right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        indent
-        + "  ".join(
-            c.rjust(w) if i in right else c.ljust(w)
-            for i, (c, w) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
-    if cells:
+    lines = []
+    for row in cells:
+        padded = [
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        lines.append(indent + "  ".join(padded).rstrip())
+    if lines:
         _echo("\n".join(lines))
 
 

@@ -31,15 +31,19 @@ class Strings(Sequence[str]):
     """An array of strings kept in GGUF's encoding: a vocabulary is seldom needed as text."""
 
     def __init__(self, encoded: bytes, length: int) -> None:
-        self.encoded, self._length = encoded, length
+        self.encoded = encoded
+        self._length = length
 
     @classmethod
     def of(cls, items: Iterable[str]) -> "Strings":
-        raw, pack = list(map(to_bytes, items)), _LENGTH.pack
+        raw = list(map(to_bytes, items))
+        pack = _LENGTH.pack
         return cls(b"".join([pack(len(item)) + item for item in raw]), len(raw))
 
     def __iter__(self) -> Iterator[str]:
-        data, position, unpack = self.encoded, 0, _LENGTH.unpack_from
+        data = self.encoded
+        position = 0
+        unpack = _LENGTH.unpack_from
         for _ in range(self._length):
             start = position + 8
             position = start + unpack(data, position)[0]

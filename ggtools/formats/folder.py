@@ -12,7 +12,8 @@ from ggtools.formats import safetensors
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.tensors import Tensor
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 _NOT_THE_MODEL = re.compile(r"\.|consolidated|optimizer|adapter_model|scheduler|rng_state")
 _PICKLES = re.compile(r"(pytorch_model|consolidated|model).*\.(bin|pt|pth|ckpt)$")
@@ -22,7 +23,8 @@ class Folder(ABC):
     """Files by relative name, on disk or on the hub."""
 
     def __init__(self, name: str, title: str, names: list[str]) -> None:
-        self.name, self.title = name, title
+        self.name = name
+        self.title = title
         self.names = sorted(names)
         self._spellings = {each.lower(): each for each in self.names} | {n: n for n in names}
 

@@ -1,4 +1,13 @@
-"""Reads and writes GGUF headers. docs/formats.md describes the format and our limits."""
+"""Reads and writes GGUF headers. docs/formats.md describes the format and our limits.
+
+    "GGUF" | version u32 | tensor count u64 | key count u64
+    each key:     name | type u32 | value
+    each tensor:  name | rank u32 | dimensions u64, innermost first | type u32 | offset u64
+    padding | each tensor's data, padded
+
+A string is its length, u64, and its bytes. An array is its items' type, u32, their count, u64, and
+the items. Offsets count from the start of the data. llama.cpp's reader is ggml/src/gguf.cpp.
+"""
 
 import math
 import struct
@@ -24,27 +33,38 @@ MAX_RANK = 4
 MAX_ALIGNMENT = 1 << 20
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
-_STRING, _ARRAY = 8, 9
-_NUMBERS = {
-    code: np.dtype(name)
-    for code, name in (
-        (0, "u1"), (1, "i1"), (2, "<u2"), (3, "<i2"), (4, "<u4"), (5, "<i4"),
-        (6, "<f4"), (7, "?"), (10, "<u8"), (11, "<i8"), (12, "<f8"),
-    )
-}  # fmt: skip
+# The codes of value types: gguf_type in llama.cpp's ggml/include/gguf.h.
+_STRING = 8
+_ARRAY = 9
+_NUMBERS: dict[int, np.dtype] = {
+    0: np.dtype("u1"),
+    1: np.dtype("i1"),
+    2: np.dtype("<u2"),
+    3: np.dtype("<i2"),
+    4: np.dtype("<u4"),
+    5: np.dtype("<i4"),
+    6: np.dtype("<f4"),
+    7: np.dtype("?"),
+    10: np.dtype("<u8"),
+    11: np.dtype("<i8"),
+    12: np.dtype("<f8"),
+}
 _CODES = {dtype: code for code, dtype in _NUMBERS.items()}
 NUMBER_TYPES = frozenset(_CODES)
-_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_U32 = struct.Struct("<I")
+_U64 = struct.Struct("<Q")
 
 
 class _Parser:
     """Walks a header, fetching more of the file only as it is needed."""
 
     def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
+        self.file = file
+        self.position = 0
         self.data = bytearray(file.head(1 << 16))
         self.field = "the header"
-        self.strings_left, self.arrays_left = MAX_STRINGS, MAX_NESTED_ARRAYS
+        self.strings_left = MAX_STRINGS
+        self.arrays_left = MAX_NESTED_ARRAYS
 
     def error(self, problem: str) -> GGToolsError:
         return GGToolsError(f"{self.file} is not a valid GGUF file: {self.field} {problem}")
@@ -61,7 +81,8 @@ class _Parser:
         self.data += self.file.read(have, wanted - have).data
 
     def take(self, count: int) -> bytes:
-        start, self.position = self.position, self.position + count
+        start = self.position
+        self.position = self.position + count
         self.reach(self.position)
         return bytes(memoryview(self.data)[start : self.position])
 
@@ -79,7 +100,9 @@ class _Parser:
         self.strings_left -= count
         if self.strings_left < 0:
             raise self.error(f"has {count:,} strings; the limit for a file is {MAX_STRINGS:,}")
-        position, data, unpack = self.position, self.data, _U64.unpack_from
+        position = self.position
+        data = self.data
+        unpack = _U64.unpack_from
         for _ in range(count):
             try:
                 position += 8 + unpack(data, position)[0]
@@ -99,7 +122,8 @@ class _Parser:
         if code != _ARRAY:
             number: np.generic = self.numbers(code, 1)[0]
             return number
-        item_code, count = self.integer(_U32), self.integer(_U64)
+        item_code = self.integer(_U32)
+        count = self.integer(_U64)
         if item_code == _STRING:
             return self.strings(count)
         if item_code != _ARRAY:
@@ -178,7 +202,10 @@ def read_file(file: File) -> Checkpoint:
     except GGToolsError as error:
         raise GGToolsError(f"{file} is not a valid GGUF file: {error}") from None
     start = end = padded(parser.position, unit)
-    stored = {name: Stored(file, start + at, *rest) for name, (at, *rest) in records.items()}  # type: ignore[arg-type]
+    stored = {
+        name: Stored(file, start + offset, shape, dtype)
+        for name, (offset, shape, dtype) in records.items()
+    }
     for name, tensor in sorted(stored.items(), key=lambda item: item[1].offset):
         parser.field = f"tensor {name[:100]}"
         if tensor.offset % unit or tensor.offset < end:
@@ -224,11 +251,14 @@ def encode_value(value: Value) -> bytes:
     if isinstance(value, np.generic):
         return _U32.pack(_CODES[value.dtype]) + value.tobytes()
     if isinstance(value, Strings):
-        code, body = _STRING, value.encoded
+        code = _STRING
+        body = value.encoded
     elif isinstance(value, np.ndarray):
-        code, body = _CODES[value.dtype], value.tobytes()
+        code = _CODES[value.dtype]
+        body = value.tobytes()
     else:
-        code, body = _ARRAY, b"".join(encode_value(item)[_U32.size :] for item in value)
+        code = _ARRAY
+        body = b"".join(encode_value(item)[_U32.size :] for item in value)
     return struct.pack("<IIQ", _ARRAY, code, len(value)) + body
 
 
@@ -240,7 +270,8 @@ def layout(
     parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
     for key, value in metadata.items():
         parts += [_string(key), encode_value(value)]
-    offsets, end = [], 0
+    offsets = []
+    end = 0
     for name, (shape, dtype) in tensors.items():
         record = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], dtype.gguf_id, end)
         parts += [_string(name), record]

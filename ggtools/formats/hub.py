@@ -44,7 +44,8 @@ class HubFolder(Folder):
         timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
         request = partial(hub.model_info, repo, files_metadata=True, timeout=timeout)
         info = patiently(request, repo, attempts)
-        self.revision, self.stream = str(info.sha), stream
+        self.revision = str(info.sha)
+        self.stream = stream
         self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
         super().__init__(repo, repo.rpartition("/")[2], list(self.sizes))
         self._recorded = False

@@ -41,7 +41,8 @@ class _BadRange(Exception):
     """A range request's reply did not hold the range."""
 
     def __init__(self, response: Any, transient: bool) -> None:
-        self.response, self.transient = response, transient
+        self.response = response
+        self.transient = transient
 
 
 def _response(error: BaseException) -> Any:

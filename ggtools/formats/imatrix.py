@@ -1,4 +1,7 @@
-"""llama.cpp's importance matrices: the mean squared input to each column of each weight."""
+"""llama.cpp's importance matrices: the mean squared input to each column of each weight.
+
+Both forms, GGUF and the older one, are written by its tools/imatrix/imatrix.cpp.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -13,7 +16,8 @@ from ggtools.formats.checkpoint import Metadata, Strings, to_text
 from ggtools.quant.codec import Floats
 from ggtools.tensors import InMemory, Tensor
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 _LONGEST_NAME = 4096
 
 
@@ -35,7 +39,8 @@ def _read_gguf(file: File) -> dict[str, Importance]:
     tensors = gguf.read_file(file).tensors
     entries = {}
     for name in (name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)):
-        sums, counts = tensors[name + _SUMS], tensors.get(name + _COUNTS)
+        sums = tensors[name + _SUMS]
+        counts = tensors.get(name + _COUNTS)
         if not counts or sums.count % counts.count or {sums.dtype, counts.dtype} != {F32}:
             raise GGToolsError(f"{file}: {name} lacks matching F32 sums and counts")
         entries[name] = Importance(sums.values(), counts.values())
@@ -64,7 +69,8 @@ def _read_legacy(file: File) -> dict[str, Importance]:
 
     entries = {}
     for _ in range(integer(gguf.MAX_TENSORS)):
-        name, calls = to_text(take(integer(_LONGEST_NAME))), integer()
+        name = to_text(take(integer(_LONGEST_NAME)))
+        calls = integer()
         sums = np.frombuffer(take(4 * integer()), np.float32)
         entries[name] = Importance(sums, np.array([max(calls, 1)], np.float32))
     return entries

@@ -38,7 +38,8 @@ def locate(source: StrPath, stream: bool = False) -> Folder | LocalFile:
 def read_checkpoint(place: Folder | LocalFile) -> Checkpoint:
     if isinstance(place, Folder):
         return read_weights(place)
-    name, start = place.path.name.lower(), place.head(64)
+    name = place.path.name.lower()
+    start = place.head(64)
     if name.endswith(".index.json"):
         return read_shards(LocalFolder(Path(place.name).parent), place.path.name)
     if start.startswith(gguf.MAGIC) or name.endswith(".gguf"):

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from ggtools.errors import GGToolsError
 from ggtools.files import File
 
-FORMAT, VERSION = "ggtools-recipe", 1
+FORMAT = "ggtools-recipe"
+VERSION = 1
 
 
 def to_text(types: Mapping[str, str]) -> str:

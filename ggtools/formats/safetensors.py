@@ -1,4 +1,9 @@
-"""Reads and writes safetensors headers. The reference package hides offsets and cannot stream."""
+"""Reads and writes safetensors headers. The reference package hides offsets and cannot stream.
+
+    header length u64 | header | each tensor's data, with no gaps
+
+The header is JSON: each tensor's dtype, shape and data_offsets, counted from the header's end.
+"""
 
 import json
 import math
@@ -45,7 +50,8 @@ def read_file(file: File) -> Checkpoint:
     tensors = {}
     for name, entry in header.items():
         entry = entry if isinstance(entry, dict) else {}
-        shape, span = entry.get("shape"), entry.get("data_offsets")
+        shape = entry.get("shape")
+        span = entry.get("data_offsets")
         if not (_sizes(shape, MAX_RANK) and _sizes(span, 2) and len(span) == 2):
             raise error(f"tensor {name} has a malformed shape or data_offsets")
         dtype = SAFETENSORS_DTYPES.get(str(entry.get("dtype")))
@@ -72,7 +78,8 @@ def layout(
 ) -> tuple[bytes, list[int], int]:
     """A file's header, the position of each tensor, and its size."""
     entries: dict[str, object] = {_METADATA: metadata} if metadata else {}
-    offsets, end = [], 0
+    offsets = []
+    end = 0
     for name, (shape, dtype) in tensors.items():
         offsets.append(end)
         end += dtype.nbytes(math.prod(shape))

@@ -140,6 +140,24 @@ def _errors(
     return errors
 
 
+def _tensor_changes(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], threads: int, progress: Progress | None
+) -> tuple[TensorChange, ...]:
+    """The pairs whose bytes differ, the worst first."""
+    same: dict[str, bool] = {}
+    for_each(lambda name: same.setdefault(name, _same_bytes(*pairs[name])), pairs, threads)
+    unequal = {name: pair for name, pair in pairs.items() if not same[name]}
+    comparable = {name: (a, b) for name, (a, b) in unequal.items() if a.shape == b.shape}
+    errors = _errors(comparable, threads, progress)
+    changes = []
+    for name, (a, b) in unequal.items():
+        types = (a.dtype.name, b.dtype.name)
+        rmse, relative_error = errors.get(name, (math.nan, math.nan))
+        changes.append(TensorChange(name, types, (a.shape, b.shape), rmse, relative_error))
+    changes.sort(key=lambda change: -np.nan_to_num(change.relative_error, nan=math.inf))
+    return tuple(changes)
+
+
 @public
 def diff(
     first: StrPath, second: StrPath, *, threads: int | None = None, progress: Progress | None = None
@@ -156,23 +174,12 @@ def diff(
     keys = _key_changes(a, b)
     if isinstance(places[0], Folder) and isinstance(places[1], Folder):
         keys = _setting_changes(places[0], places[1]) + keys
-    pairs = {
-        name: (tensor, b.tensors[name]) for name, tensor in a.tensors.items() if name in b.tensors
-    }
-    same: dict[str, bool] = {}
-    for_each(lambda name: same.setdefault(name, _same_bytes(*pairs[name])), pairs, threads)
-    unequal = {name: pair for name, pair in pairs.items() if not same[name]}
-    comparable = {name: (x, y) for name, (x, y) in unequal.items() if x.shape == y.shape}
-    errors = _errors(comparable, threads, progress)
-    changes = [
-        TensorChange(
-            name,
-            (x.dtype.name, y.dtype.name),
-            (x.shape, y.shape),
-            *errors.get(name, (math.nan, math.nan)),
-        )
-        for name, (x, y) in unequal.items()
-    ]
-    changes.sort(key=lambda change: -np.nan_to_num(change.relative_error, nan=math.inf))
-    added, removed = ([n for n in x.tensors if n not in y.tensors] for x, y in ((b, a), (a, b)))
-    return Diff(keys, tuple(added), tuple(removed), tuple(changes), len(pairs) - len(unequal))
+    pairs = {name: (a.tensors[name], b.tensors[name]) for name in a.tensors if name in b.tensors}
+    changed = _tensor_changes(pairs, threads, progress)
+    return Diff(
+        metadata=keys,
+        added=tuple(name for name in b.tensors if name not in a.tensors),
+        removed=tuple(name for name in a.tensors if name not in b.tensors),
+        changed=changed,
+        identical_tensors=len(pairs) - len(changed),
+    )

@@ -61,10 +61,13 @@ def _stats(tensor: Tensor, threads: int) -> Stats:
 
     def measure(rows: tuple[int, int]) -> None:
         values = tensor.values(*rows).ravel()
-        count, low, high = len(values), values.min(), values.max()
+        count = len(values)
+        low = values.min()
+        high = values.max()
         if not (np.isfinite(low) and np.isfinite(high)):
             values = values[np.isfinite(values)]
-            low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
+            low = values.min(initial=np.inf)
+            high = values.max(initial=-np.inf)
         squares = np.einsum("i,i->", values, values, dtype=np.float64)
         pieces[rows[0]] = low, high, squares, (values == 0).sum(), count - len(values)
 
@@ -102,6 +105,17 @@ def _first(kind: type, *values: object) -> Any:
     return next((value for value in values if type(value) is kind), None)
 
 
+def _context(
+    checkpoint: Checkpoint, config: dict[str, Any], architecture: str | None
+) -> int | None:
+    stated = checkpoint.get(f"{architecture}.context_length")
+    text = _first(dict, config.get("text_config"), config)
+    found: int | None = _first(
+        int, stated, text.get("max_position_embeddings"), text.get("n_positions")
+    )
+    return found
+
+
 @public
 def dump(
     source: StrPath, *, tensor: str | None = None, stats: bool = False, threads: int | None = None
@@ -111,31 +125,34 @@ def dump(
     names: Sequence[str] = list(checkpoint.tensors)
     if tensor is not None and not (names := matching(tensor, names)):
         raise GGToolsError(f"no tensor of {checkpoint.name} matches {tensor}")
-    is_gguf, threads = checkpoint.format == "gguf", thread_count(threads)
-    infos = tuple(
-        TensorInfo(
-            name,
-            t.shape[::-1] if is_gguf else t.shape,
-            t.dtype.name,
-            t.count,
-            t.nbytes,
-            _stats(t, threads) if stats else None,
+    is_gguf = checkpoint.format == "gguf"
+    threads = thread_count(threads)
+
+    def describe(name: str) -> TensorInfo:
+        found = checkpoint.tensors[name]
+        return TensorInfo(
+            name=name,
+            dimensions=found.shape[::-1] if is_gguf else found.shape,
+            type=found.dtype.name,
+            count=found.count,
+            nbytes=found.nbytes,
+            stats=_stats(found, threads) if stats else None,
         )
-        for name, t in ((name, checkpoint.tensors[name]) for name in names)
-    )
+
     architecture = _first(str, checkpoint.get("general.architecture"), config.get("model_type"))
-    text = _first(dict, config.get("text_config"), config)
-    stated = checkpoint.get(f"{architecture}.context_length")
     metadata = {key: summarise_setting(value) for key, value in config.items()}
+    metadata |= {key: summarise_key(value) for key, value in checkpoint.metadata.items()}
+    nbytes = sum(each.nbytes for each in checkpoint.tensors.values())
+    problems = load_problems(checkpoint) if is_gguf else []
     return Dump(
-        checkpoint.format,
-        tuple(file.name for file in checkpoint.files),
-        sum(file.size for file in checkpoint.files),
-        architecture,
-        checkpoint.parameters,
-        _first(int, stated, text.get("max_position_embeddings"), text.get("n_positions")),
-        8 * sum(t.nbytes for t in checkpoint.tensors.values()) / max(checkpoint.parameters, 1),
-        metadata | {key: summarise_key(value) for key, value in checkpoint.metadata.items()},
-        infos,
-        (*checkpoint.notes, *(load_problems(checkpoint) if is_gguf else ())),
+        format=checkpoint.format,
+        files=tuple(file.name for file in checkpoint.files),
+        size=sum(file.size for file in checkpoint.files),
+        architecture=architecture,
+        parameters=checkpoint.parameters,
+        context=_context(checkpoint, config, architecture),
+        bits_per_weight=8 * nbytes / max(checkpoint.parameters, 1),
+        metadata=metadata,
+        tensors=tuple(map(describe, names)),
+        warnings=(*checkpoint.notes, *problems),
     )

@@ -22,20 +22,24 @@ class _Census:
     """Counts a cluster's threads as workers come and go. Dask itself would wait for ever."""
 
     def __init__(self, client: Any, expects_workers: bool) -> None:
-        self.client, self.expects_workers = client, expects_workers
+        self.client = client
+        self.expects_workers = expects_workers
         self.address = client.scheduler.address
-        self.count, self.counted_at = 0, -math.inf
+        self.count = 0
+        self.counted_at = -math.inf
         self.empty_since: float | None = None
 
     def __call__(self) -> int:
         if (now := time.monotonic()) - self.counted_at < POLL_SECONDS:
             return self.count
         try:
-            self.count, self.counted_at = sum(self.client.nthreads().values()), now
+            self.count = sum(self.client.nthreads().values())
+            self.counted_at = now
         except Exception as error:  # A client that has lost its scheduler fails in several ways.
             raise GGToolsError(f"lost the Dask scheduler at {self.address}") from error
         if self.count:
-            self.expects_workers, self.empty_since = True, None
+            self.expects_workers = True
+            self.empty_since = None
         elif self.empty_since is None:
             self.empty_since = now
             _log.warning("the Dask cluster at %s has no workers; waiting for one", self.address)

@@ -86,7 +86,8 @@ def run_on(
     threads: int,
 ) -> None:
     """Run the tasks, and store each result. `threads` stands in for an executor's unknown size."""
-    flight, count_threads = _Flight(executor, work), thread_counter(executor, threads)
+    flight = _Flight(executor, work)
+    count_threads = thread_counter(executor, threads)
     try:
         while True:
             with _worker_errors():

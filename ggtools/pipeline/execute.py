@@ -31,14 +31,17 @@ class _Writer:
     """Only this process writes: several hosts cannot safely share one file."""
 
     def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], report: Progress | None):
-        self.outputs, self.paths, self.report = outputs, paths, report
+        self.outputs = outputs
+        self.paths = paths
+        self.report = report
         self.total = sum(e.nbytes for output in outputs for e in output.entries if not e.supplied)
         self.supplied: dict[tuple[str, DType], list[tuple[int, int]]] = {}
         for index, output in enumerate(outputs):
             for entry, offset in zip(output.entries, output.offsets, strict=True):
                 if entry.supplied:
                     self.supplied.setdefault((entry.name, entry.dtype), []).append((index, offset))
-        self.done, self.lock = 0, threading.Lock()
+        self.done = 0
+        self.lock = threading.Lock()
 
     def put(self, output: int, offset: int, data: bytes | memoryview) -> None:
         name = self.outputs[output].path
@@ -68,7 +71,8 @@ def fill(
     supplier: Callable[[Sink], None] | None = None,
 ) -> None:
     """Write the outputs into existing files. Headers go last: an unfinished file has none."""
-    writer, threads = _Writer(outputs, paths, workers.progress), thread_count(workers.threads)
+    writer = _Writer(outputs, paths, workers.progress)
+    threads = thread_count(workers.threads)
     remote = workers.executor or workers.remote_source
     work = tasks(outputs, _REMOTE_TASK_WEIGHTS if remote else CHUNK_WEIGHTS)
     if workers.executor:

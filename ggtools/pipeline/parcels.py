@@ -74,7 +74,8 @@ class _Packer(pickle.Pickler):
     """Sets local files aside, and notes the height of the matrices that must be read whole."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self.stream, self.height = io.BytesIO(), 0
+        self.stream = io.BytesIO()
+        self.height = 0
         self.files: dict[LocalFile, int] = {}
         super().__init__(self.stream)
         self.dump(tasks)
@@ -141,7 +142,8 @@ class _Work:
 def _parcels_of_tensor(work: Iterator[Task]) -> Iterator[tuple[list[Task], bytes]]:
     """Any row of a transposed matrix takes all of it to make, so its tasks travel together."""
     for first in work:
-        tasks, rows = [first], first.rows.rows
+        tasks = [first]
+        rows = first.rows.rows
         packer = _Packer(tasks)
         while rows < packer.height and (task := next(work, None)):
             tasks.append(task)

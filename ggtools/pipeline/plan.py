@@ -1,7 +1,7 @@
 """Lays out output files, and cuts the work of filling them into independent tasks."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -65,6 +65,31 @@ def lay_out(path: Path, form: Format, metadata: Metadata, entries: Sequence[Entr
     return Output(path, header, size, entries, offsets)
 
 
+def _grouped(
+    entries: Sequence[Entry],
+    limit: int,
+    size_of: Callable[[int, Sequence[Entry]], int],
+    first_may_be_empty: bool,
+) -> list[Sequence[Entry]]:
+    """Fill each part in turn. `size_of` gives a numbered part's bytes, with its header."""
+    groups: list[Sequence[Entry]] = []
+    rest = list(entries)
+    while rest or not groups:
+        if len(groups) == MAX_PARTS:
+            raise GGToolsError(f"parts of {limit:,} bytes would number more than {MAX_PARTS:,}")
+        total = count = 0
+        while count < len(rest) and (total := total + rest[count].nbytes) <= limit:
+            count += 1
+        while count and size_of(len(groups), rest[:count]) > limit:
+            count -= 1
+        # GGUF's first part may hold just the metadata; any other takes at least one tensor.
+        if groups or not first_may_be_empty:
+            count = max(count, 1)
+        groups.append(rest[:count])
+        del rest[:count]
+    return groups
+
+
 def lay_out_parts(
     path: Path, form: Format, metadata: Metadata, entries: Sequence[Entry], limit: int | None
 ) -> list[Output]:
@@ -83,20 +108,10 @@ def lay_out_parts(
             keys = kept | dict(zip(gguf.SPLIT_KEYS, numbers, strict=True))
         return lay_out(part_path(path, f".{form}", index, count), form, keys, chosen)
 
-    groups: list[Sequence[Entry]] = []
-    rest = list(entries)
-    while rest or not groups:
-        if len(groups) == MAX_PARTS:
-            raise GGToolsError(f"parts of {limit:,} bytes would number more than {MAX_PARTS:,}")
-        total = count = 0
-        while count < len(rest) and (total := total + rest[count].nbytes) <= limit:
-            count += 1
-        while count and part(len(groups), 1, rest[:count]).size > limit:
-            count -= 1
-        # GGUF's first part may hold just the metadata; any other takes at least one tensor.
-        count = max(count, 1 if groups or form != "gguf" else 0)
-        groups.append(rest[:count])
-        del rest[:count]
+    def size_of(index: int, chosen: Sequence[Entry]) -> int:
+        return part(index, 1, chosen).size
+
+    groups = _grouped(entries, limit, size_of, first_may_be_empty=form == "gguf")
     parts = [part(index, len(groups), group) for index, group in enumerate(groups)]
     if form == "gguf":
         return parts
@@ -131,7 +146,8 @@ class Task:
     targets: Sequence[Target]
 
     def run(self) -> list[Rows]:
-        data, dtype = self.rows.read(0, self.rows.rows), self.rows.dtype
+        data = self.rows.read(0, self.rows.rows)
+        dtype = self.rows.dtype
         with naming(self.name):
             return [
                 data if target.verbatim else encode(data, dtype, target.dtype, target.guidance)
@@ -148,7 +164,8 @@ def _copy_tasks(entry: Entry, tensor: Stored, output: int, offset: int) -> Itera
 
 
 def _row_tasks(uses: Sequence[tuple[Entry, int, int]], weights: int) -> Iterator[Task]:
-    name, tensor = uses[0][0].name, uses[0][0].tensor
+    name = uses[0][0].name
+    tensor = uses[0][0].tensor
     # Experts with their own guidance are never mixed in one task.
     experts = max(len(entry.guidance) for entry, _, _ in uses) or 1
     height = tensor.rows // experts

@@ -1,5 +1,7 @@
 """The examples in the README and the manual run, and the manual covers every option."""
 
+import doctest
+import inspect
 import re
 import shlex
 import shutil
@@ -15,15 +17,42 @@ from tests.support.places import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FUNCTIONS = [name for name in ggtools.__all__ if name.islower() and name not in ("export", "size")]
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """Work in a folder with what the examples read."""
+    shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    shutil.copy(ROOT / "LICENSE", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_dir_lists_the_functions_without_importing_them():
+    script = "import sys, ggtools; print(*dir(ggtools), *sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {*FUNCTIONS, "GGToolsError"} <= set(printed)
+    assert "numpy" not in printed
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_documents_its_arguments_and_its_example_runs(name, checkout):
+    function = getattr(ggtools, name)
+    text = inspect.getdoc(function)
+    arguments = re.search(r"^Args:\n(.*)^Returns:", text, re.MULTILINE | re.DOTALL)[1]
+    documented = re.findall(r"^    (\w+): ", arguments, re.MULTILINE)
+    assert documented == list(inspect.signature(function).parameters)
+
+    ggtools.convert("samples/mini-llama", "mini.gguf", "q4_k_m")
+    example = doctest.DocTestParser().get_doctest(text, {"ggtools": ggtools}, name, None, 0)
+    assert f"ggtools.{name}(" in text
+    assert doctest.DocTestRunner(verbose=False).run(example).failed == 0
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_examples_run(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "samples", tmp_path / "samples")
-    shutil.copy(ROOT / "LICENSE", tmp_path)
-    monkeypatch.chdir(tmp_path)
+def test_examples_run(page, checkout):
     names = {}
     for language, code in EXAMPLE.findall(page.read_text("utf-8")):
         if language == "python":

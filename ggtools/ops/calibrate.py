@@ -31,7 +31,26 @@ def calibrate(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Written:
-    """Save an importance matrix in llama.cpp's format, for `convert` or llama-quantize."""
+    """Save an importance matrix in llama.cpp's format, for `convert` or llama-quantize.
+
+    Args:
+        source: A model folder, a hub id or a GGUF file.
+        output: The file to write, in llama.cpp's GGUF form.
+        text: A text file to run, in place of the built-in text.
+        tokens: How many tokens to run: by default 4,096.
+        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        force: Replace outputs that exist. An input is never replaced.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`.
+
+    Example:
+        >>> saved = ggtools.calibrate("samples/mini-llama", "imatrix.gguf", tokens=512)
+        >>> ggtools.read_key(saved.paths[0], "general.type")
+        'imatrix'
+    """
     tokens = DEFAULT_TOKENS if tokens is None else tokens
     if tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")

@@ -162,7 +162,22 @@ def _tensor_changes(
 def diff(
     first: StrPath, second: StrPath, *, threads: int | None = None, progress: Progress | None = None
 ) -> Diff:
-    """Compare two GGUF models or two safetensors models, however each is split."""
+    """Compare two GGUF models or two safetensors models, however each is split.
+
+    Args:
+        first: A GGUF or safetensors file, a model folder or a hub id.
+        second: Another, of the same format.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        `equal`; the keys that differ, in `metadata`; the names of the tensors `added` and
+        `removed`; and those `changed`, each with its error, the worst first.
+
+    Example:
+        >>> ggtools.diff("mini.gguf", "mini.gguf").equal
+        True
+    """
     threads = thread_count(threads)
     places = [locate(source, stream=True) for source in (first, second)]
     a, b = map(read_checkpoint, places)

@@ -94,7 +94,19 @@ def _open(source: StrPath) -> tuple[Checkpoint, dict[str, Any]]:
 
 @public
 def read_key(source: StrPath, name: str) -> Any:
-    """The whole value of one key."""
+    """The whole value of one key.
+
+    Args:
+        source: A GGUF or safetensors file, a model folder or a hub id.
+        name: A metadata key, or a key of a folder's config.json.
+
+    Returns:
+        The value, in Python's built-in types.
+
+    Example:
+        >>> ggtools.read_key("mini.gguf", "llama.block_count")
+        2
+    """
     checkpoint, config = _open(source)
     if name not in checkpoint.metadata and name not in config:
         raise GGToolsError(f"{checkpoint.name} has no key {name}")
@@ -120,7 +132,24 @@ def _context(
 def dump(
     source: StrPath, *, tensor: str | None = None, stats: bool = False, threads: int | None = None
 ) -> Dump:
-    """Describe a GGUF file, a safetensors file or a model folder. Only `stats` reads weights."""
+    """Describe a GGUF file, a safetensors file or a model folder. Only `stats` reads weights.
+
+    Args:
+        source: A GGUF or safetensors file, a model folder or a hub id.
+        tensor: List only the tensors that match this glob or regular expression.
+        stats: Also give each listed tensor's range, RMS, zeros and non-finite values.
+        threads: How many threads work. By default, one for each core that the process may use.
+
+    Returns:
+        `format`, `files`, `size`, `architecture`, `parameters`, `context`, `bits_per_weight`,
+        `metadata` with long arrays shortened, `tensors`, and `warnings` of what would stop
+        llama.cpp loading the file.
+
+    Example:
+        >>> result = ggtools.dump("mini.gguf", tensor="blk.0.attn_q.*")
+        >>> result.architecture, [(each.name, each.type) for each in result.tensors]
+        ('llama', [('blk.0.attn_q.weight', 'Q4_K')])
+    """
     checkpoint, config = _open(source)
     names: Sequence[str] = list(checkpoint.tensors)
     if tensor is not None and not (names := matching(tensor, names)):

@@ -33,7 +33,30 @@ def edit(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Written:
-    """Change metadata. Every other key and every tensor byte stays as it is."""
+    """Change metadata. Every other key and every tensor byte stays as it is.
+
+    Args:
+        source: A GGUF or safetensors file, a model folder or a hub id.
+        output: The file to write, or for a folder's model the folder. Leave it out to edit in
+            place.
+        set: New values, by KEY or KEY:TYPE. A key that llama.cpp knows gets the type that it
+            demands; another keeps its type, or takes the value's.
+        remove: Keys to remove.
+        chat_template: A file of Jinja text, or JSON such as tokenizer_config.json.
+        in_place: Replace the source, atomically.
+        force: Replace outputs that exist. An input is never replaced.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`. A note tells of any harm
+        that the edit does.
+
+    Example:
+        >>> written = ggtools.edit("mini.gguf", "named.gguf", set={"general.name": "Mini"})
+        >>> ggtools.read_key("named.gguf", "general.name")
+        'Mini'
+    """
     remove = remove or ()
     if in_place == (output is not None):
         raise GGToolsError("name an output, or pass --in-place, but not both")

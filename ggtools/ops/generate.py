@@ -129,9 +129,30 @@ def generate(
     threads: int | None = None,
     on_text: Callable[[str], None] | None = None,
 ) -> Generation:
-    """Continue a text or a list of ids with the verifier's forward pass. Greedy at temperature 0.
+    """Continue a prompt with the verifier's forward pass: a smoke test, not a serving engine.
 
-    The model's suppressed tokens are never chosen. `on_text` receives the text as it grows.
+    The model's suppressed tokens are never chosen.
+
+    Args:
+        model: A model folder, a hub id or a GGUF file.
+        prompt: A text, or token ids.
+        chat: Put the text in the model's chat template, as a user's message.
+        temperature: Above 0, tokens are sampled. At 0 the likeliest is taken.
+        seed: Makes sampling repeatable.
+        max_tokens: The most tokens to add.
+        top: How many of the likeliest tokens to record at each step.
+        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        threads: How many threads work. By default, one for each core that the process may use.
+        on_text: Called with each new piece of the text.
+
+    Returns:
+        The new `text` and `ids`, the `prompt_ids`, `steps` with each choice's logit and
+        probability, and what it was `ended_by`.
+
+    Example:
+        >>> result = ggtools.generate("samples/tiny-llama", [3, 17, 5, 9], max_tokens=4)
+        >>> len(result.ids), result.ended_by
+        (4, 'max tokens')
     """
     if not 0 <= temperature < math.inf or min(max_tokens, top, seed or 0) < 0:
         raise GGToolsError("temperature, seed, max tokens and top must not be negative")

@@ -51,7 +51,22 @@ def _stops(header: Header, tokenizer: RuntimeTokenizer) -> tuple[str, ...]:
 
 @public
 def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = False) -> Modelfile:
-    """Describe a GGUF file to Ollama. With `output`, also save the text."""
+    """Describe a GGUF file to Ollama, with a template that gives the model's own prompt.
+
+    Args:
+        model: A GGUF file that is not split.
+        output: Where to save the Modelfile. Without it, nothing is written.
+        force: Replace outputs that exist. An input is never replaced.
+
+    Returns:
+        The Modelfile's `text`, its default `system` prompt, its `stops`, and `notes` on what Ollama
+        will do differently.
+
+    Example:
+        >>> result = ggtools.modelfile("mini.gguf", "Modelfile")
+        >>> result.text.startswith("FROM ")
+        True
+    """
     target = None if output is None else file_path(output)
     header = Header(open_gguf(model))
     if not has_tokenizer(header):

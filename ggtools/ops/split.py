@@ -48,7 +48,24 @@ def split(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Written:
-    """Cut a model into numbered parts of at most `max_size`, named after `output`."""
+    """Cut a GGUF or safetensors model into numbered parts.
+
+    Args:
+        source: A GGUF or safetensors file, a model folder or a hub id.
+        output: The name that the parts are numbered after. For safetensors it may be a folder,
+            which also gets the settings and the tokenizer.
+        max_size: The largest part, in bytes or as in "2GB". A larger tensor gets its own part.
+        force: Replace outputs that exist. An input is never replaced.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`.
+
+    Example:
+        >>> [path.name for path in ggtools.split("mini.gguf", "part.gguf", "500kB").paths]
+        ['part-00001-of-00002.gguf', 'part-00002-of-00002.gguf']
+    """
     return _repack(source, output, parse_size(max_size), force, Workers(threads, progress=progress))
 
 
@@ -61,5 +78,22 @@ def merge(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Written:
-    """Join the parts of a model into one file."""
+    """Join the parts of a model into one file. To merge an adapter, see `convert`'s `lora`.
+
+    Args:
+        first: Any of the parts, or a safetensors model's index or folder.
+        output: The file to write. For safetensors it may be a folder.
+        force: Replace outputs that exist. An input is never replaced.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`.
+
+    Example:
+        >>> parts = ggtools.split("mini.gguf", "part.gguf", "500kB").paths
+        >>> written = ggtools.merge(parts[0], "whole.gguf")
+        >>> ggtools.diff("mini.gguf", "whole.gguf").equal
+        True
+    """
     return _repack(first, output, None, force, Workers(threads, progress=progress))

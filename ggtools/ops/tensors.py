@@ -23,13 +23,39 @@ from ggtools.tensors import InMemory, Tensor
 
 @public
 def open(source: StrPath) -> Checkpoint:
-    """Read the headers of a GGUF or safetensors file, a folder or a hub model."""
+    """Read a model's headers, and none of its weights.
+
+    Args:
+        source: A GGUF or safetensors file, a model folder or a hub id.
+
+    Returns:
+        The model's `metadata` and `tensors`, by name. Its `get(key)` gives a value in Python's
+        built-in types, and `ggtools.read` gives a tensor's weights.
+
+    Example:
+        >>> model = ggtools.open("mini.gguf")
+        >>> model.get("llama.block_count"), model.tensors["token_embd.weight"].shape
+        (2, (512, 256))
+    """
     return open_checkpoint(source)
 
 
 @public
 def read(checkpoint: Checkpoint, name: str, rows: slice | None = None) -> Floats:
-    """A tensor as float32, or only some of its rows, as a matrix."""
+    """Decode a tensor of any type, or only some of its rows.
+
+    Args:
+        checkpoint: A model, from `ggtools.open`.
+        name: The tensor's name.
+        rows: The rows to read, counted through all axes but the last.
+
+    Returns:
+        A float32 array in NumPy order: of the tensor's shape, or with `rows` a matrix.
+
+    Example:
+        >>> ggtools.read(ggtools.open("mini.gguf"), "token_embd.weight", slice(0, 8)).shape
+        (8, 256)
+    """
     if name not in checkpoint.tensors:
         raise GGToolsError(f"{checkpoint.name} has no tensor {name}")
     tensor = checkpoint.tensors[name]
@@ -94,7 +120,21 @@ def save(
 ) -> Written:
     """Write a GGUF file, or a safetensors file if the name says so.
 
-    Arrays become F32 and an opened model's tensors are copied, unless `types` names another type.
+    Args:
+        path: The file to write.
+        tensors: By name: arrays, which become F32, or an opened model's tensors, which are copied.
+        metadata: For GGUF, a NumPy value keeps its type, and a Python value gets the one that
+            llama.cpp demands for its key. For safetensors, only strings.
+        types: Other types for some of the tensors, by name: {"weight": "q8_0"}.
+        force: Replace the file if it exists.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`.
+
+    Example:
+        >>> written = ggtools.save("w.gguf", {"w": [[0.5, 1.5]]}, types={"w": "f16"})
+        >>> ggtools.read(ggtools.open("w.gguf"), "w").tolist()
+        [[0.5, 1.5]]
     """
     form: Format = "safetensors" if Path(path).suffix.lower() == ".safetensors" else "gguf"
     types = types or {}

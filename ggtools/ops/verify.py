@@ -27,7 +27,28 @@ def rank(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Report]:
-    """Verify several GGUF files, running the source once. The most faithful comes first."""
+    """Verify several GGUF files, running the source once.
+
+    Args:
+        source: The model to compare with: a folder, a hub id or another GGUF file.
+        files: The GGUF files to check.
+        text: A text file to measure on, in sequences of 512 tokens.
+        tokens: How many tokens to run: by default 64, or 2,048 of `text`.
+        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        plot: Where to draw size against KL divergence, and error by layer: PNG, SVG or PDF.
+        force: Replace the plot if it exists.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        A report for each file, as `verify` gives it, the most faithful first.
+
+    Example:
+        >>> result = ggtools.convert("samples/mini-llama", "q8_0.gguf", "q8_0")
+        >>> reports = ggtools.rank("samples/mini-llama", ["mini.gguf", "q8_0.gguf"])
+        >>> [report.file for report in reports]
+        ['q8_0.gguf', 'mini.gguf']
+    """
     if not files:
         raise GGToolsError("name at least one file")
     if tokens is not None and tokens < 1:
@@ -60,7 +81,27 @@ def verify(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Check that a GGUF file, from any converter, computes what its source does."""
+    """Check that a GGUF file, from any converter, computes what its source does.
+
+    Args:
+        source: The model to compare with: a folder, a hub id or another GGUF file.
+        file: The GGUF file to check.
+        text: A text file to measure on, in sequences of 512 tokens.
+        tokens: How many tokens to run: by default 64, or 2,048 of `text`.
+        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        A report, whether or not the file is `ok`: its `faults`, the `limits` that no GGUF could
+        avoid, the `first_bad_layer`, the `proof` of its weights, and the measured `agreement`,
+        whose KL divergence is also `kl`.
+
+    Example:
+        >>> report = ggtools.verify("samples/mini-llama", "mini.gguf")
+        >>> report.ok, report.proof.kind
+        (True, 'rounding')
+    """
     return rank(
         source, [file], text=text, tokens=tokens, lora=lora, threads=threads, progress=progress
     )[0]

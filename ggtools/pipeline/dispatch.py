@@ -1,6 +1,7 @@
 """Keeps any executor busy with a plan's tasks."""
 
 import concurrent.futures as futures
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,15 @@ def _result_bytes(tasks: Sequence[Task]) -> int:
     return sum(target.dtype.nbytes(task.rows.count) for task in tasks for target in task.targets)
 
 
+def _was_dropped(future: _Pending) -> bool:
+    """If a worker dies just after it has replied, Dask takes the reply for an error's three parts.
+
+    See `_cascade_future` in distributed/cfexecutor.py.
+    """
+    error = None if future.cancelled() else future.exception()
+    return isinstance(error, TypeError) and f"non-iterable {Reply.__name__}" in str(error)
+
+
 @contextmanager
 def _worker_errors() -> Iterator[None]:
     try:
@@ -54,6 +64,7 @@ class _Flight:
     """The tasks that an executor has been given, and whose results are not yet stored."""
 
     def __init__(self, executor: futures.Executor, work: Iterable[Task]) -> None:
+        self.executor = executor
         self.submissions = _submissions(executor, work)
         self.pending: dict[_Pending, list[Task]] = {}
         self.nbytes = 0
@@ -73,6 +84,10 @@ class _Flight:
         for future in futures.wait(self.pending, POLL_SECONDS, futures.FIRST_COMPLETED).done:
             tasks = self.pending.pop(future)
             self.nbytes -= _result_bytes(tasks)
+            if _was_dropped(future):
+                again = _submissions(self.executor, tasks)
+                self.submissions = itertools.chain(again, self.submissions)
+                continue
             with _worker_errors():
                 reply = future.result()
             reply.check()

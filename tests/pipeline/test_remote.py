@@ -115,6 +115,26 @@ def test_a_lost_cluster_is_an_error(cluster, out, monkeypatch, lost, words):
         assert_fails(executor, out, words, progress=lose)
 
 
+def test_a_reply_that_dask_drops_as_its_worker_dies_is_asked_for_again(cluster, out, monkeypatch):
+    distributed = oracles.library("distributed")
+    fetch = distributed.Future._result
+    lost = []
+
+    async def fetch_then_lose(future, raiseit=True):
+        result = await fetch(future, raiseit)
+        if not lost:
+            lost.append(future.key)
+            future._state.lose()
+        return result
+
+    monkeypatch.setattr(distributed.Future, "_result", fetch_then_lose)
+    with clusters.connect(cluster.scheduler_address) as executor:
+        ggtools.convert(MINI, out, "q4_k", executor=executor)
+    assert lost
+    ggtools.convert(MINI, threaded := out.with_name("threaded.gguf"), "q4_k")
+    assert out.read_bytes() == threaded.read_bytes()
+
+
 def test_a_killed_scheduler_is_one_error(out, tmp_path):
     oracles.library("distributed")
     script = """

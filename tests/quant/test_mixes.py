@@ -127,7 +127,7 @@ def test_a_quantized_source_needs_requantize(out):
     again = out.with_name("again.gguf")
     assert_refused(cli("convert", out, again, "--quant", "q4_k"), "--requantize")
     assert cli("convert", out, again, "--quant", "q4_k", "--requantize", "--verify").status == 0
-    assert ggtools.verify(MINI, again).ok
+    assert "quantized twice" in ggtools.verify(MINI, again).faults[0]
     ggtools.convert(out, again, force=True)
     assert again.read_bytes() == out.read_bytes()
 

@@ -5,14 +5,16 @@ from functools import cached_property
 from typing import TypeAlias
 
 from ggtools.errors import GGToolsError
+from ggtools.families.common.runtime import build_from_gguf
+from ggtools.families.common.source import build_from_source
+from ggtools.families.loading import load_source
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
-from ggtools.model import from_gguf, from_hf
 from ggtools.model.network import Model
-from ggtools.source.loading import Source, load_source
+from ggtools.source.loading import Source
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 from ggtools.tokenizer.source import NoTokenizerError, SourceEncoder, read_tokenizer
 
@@ -45,13 +47,13 @@ class Runnable:
             name: before[name] if name in before and before[name].shape == tensor.shape else tensor
             for name, tensor in origin.tensors.items()
         }
-        return from_hf.build(origin.config, tensors)
+        return build_from_source(origin.config, tensors)
 
 
 def runnable(origin: Source | Checkpoint) -> Runnable:
     if isinstance(origin, Checkpoint):
-        return Runnable(from_gguf.build(origin), origin)
-    return Runnable(from_hf.build(origin.config, origin.tensors), origin)
+        return Runnable(build_from_gguf(origin), origin)
+    return Runnable(build_from_source(origin.config, origin.tensors), origin)
 
 
 def open_runnable(name: StrPath, lora: StrPath | None = None) -> Runnable:

@@ -165,20 +165,27 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
         return _RowSelection(base, period, order, tuple(sizes))
     items = np.add.outer(np.arange(0, base.columns, period), order).ravel()
     # Indexing would give column-major order.
-    return Rearranged(base, tuple(sizes), partial(np.take, indices=items, axis=1))
+    return Mapped(base, partial(np.take, indices=items, axis=1), tuple(sizes))
 
 
-class Rearranged(Tensor):
-    """A function of each row's values. It must be picklable, to reach remote workers."""
+class Mapped(Tensor):
+    """A function of each row's values, in F32. It must be picklable, to reach remote workers."""
 
-    def __init__(self, base: Tensor, shape: Shape, function: Callable[[Floats], Floats]) -> None:
-        super().__init__(shape, F32, base.origin)
+    def __init__(
+        self, base: Tensor, function: Callable[[Floats], Floats], shape: Shape | None = None
+    ) -> None:
+        super().__init__(shape or base.shape, F32, base.origin)
         self.base, self.function, self.grain = base, function, base.grain
 
     def read(self, start: int, stop: int) -> Rows:
         with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
             values = self.function(self.base.values(start, stop))
         return np.ascontiguousarray(values, np.float32).view(np.uint8)
+
+
+def widened(base: Tensor) -> Tensor:
+    """The same values, read as F32."""
+    return Mapped(base, np.asarray)
 
 
 class Transposed(Tensor):
@@ -284,4 +291,4 @@ class _Offset:
 
 
 def shifted(base: Tensor, amount: float) -> Tensor:
-    return Rearranged(base, base.shape, _Offset(amount))
+    return Mapped(base, _Offset(amount))

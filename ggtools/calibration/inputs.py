@@ -46,7 +46,7 @@ def layer_inputs(model: Model, ids: np.ndarray, threads: int) -> Iterator[list[S
     for layer in model.layers:
         x = layer(x, run)
         yield collected()
-    observe(model.head.weight, model.final_norm(x, run).reshape(-1, x.shape[-1]))
+    observe(model.head.output.weight, model.head.final_norm(x, run).reshape(-1, x.shape[-1]))
     yield collected()
 
 

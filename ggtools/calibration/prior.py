@@ -1,6 +1,5 @@
 """Importance that the weights alone suggest: a column that a norm scales up meets large inputs."""
 
-import re
 from collections.abc import Mapping
 from functools import cache, partial
 
@@ -8,10 +7,9 @@ import numpy as np
 
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.quant.codec import Guidance
+from ggtools.roles import layer_of, role_of
 from ggtools.tensors import Tensor
 
-_MIXER_INPUT = re.compile(r"(blk\.\d+\.)(attn_(q|k|v|qkv|gate|qkv_gate)|ssm_(alpha|beta))\.weight")
-_FEED_FORWARD_INPUT = re.compile(r"(blk\.\d+\.)ffn_(?:gate|up|gate_up)(_exps|_shexp)?\.weight")
 _FLOOR = 0.5
 """Of the median, added to every column: a small norm weight may be there to tame a huge input."""
 
@@ -30,10 +28,12 @@ def _feed_forward_norm(tensors: Mapping[str, Tensor], layer: str, routed: bool) 
 def _norm_before(tensors: Mapping[str, Tensor], name: str) -> str | None:
     if name == ("output.weight" if "output.weight" in tensors else "token_embd.weight"):
         return "output_norm"
-    if match := _MIXER_INPUT.fullmatch(name):
-        return match[1] + "attn_norm"
-    if match := _FEED_FORWARD_INPUT.fullmatch(name):
-        return match[1] + _feed_forward_norm(tensors, match[1], routed=match[2] == "_exps")
+    reads = role_of(name).reads
+    layer = f"blk.{layer_of(name)}."
+    if reads == "mixer":
+        return layer + "attn_norm"
+    if reads in ("feed_forward", "experts"):
+        return layer + _feed_forward_norm(tensors, layer, routed=reads == "experts")
     return None
 
 

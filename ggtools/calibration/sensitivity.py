@@ -46,13 +46,13 @@ class Sensitivity:
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
     flat, out = x.reshape(-1, x.shape[-1]), []
-    step = max(_LOGITS_AT_ONCE // model.head.weight.tensor.rows, 1)
+    step = max(_LOGITS_AT_ONCE // model.head.output.weight.tensor.rows, 1)
     for rows in (flat[start : start + step] for start in range(0, len(flat), step)):
         g = softmax(model.logits(rows, Run(run.ids, run.threads)))
         drawn = (g.cumsum(axis=1) < random.random((len(g), 1), np.float32)).sum(axis=1)
         g[np.arange(len(g)), np.minimum(drawn, g.shape[1] - 1)] -= 1
-        g *= model.logit_scale
-        out.append(back(chain(model.final_norm, model.head), rows, g, run))
+        g *= model.head.logit_scale
+        out.append(back(chain(model.head.final_norm, model.head.output), rows, g, run))
     return np.concatenate(out).reshape(x.shape)
 
 
@@ -117,7 +117,7 @@ def measure_sensitivity(
     for batch in batches:
         run = Tracing(batch, threads, on_gradient=on_gradient, on_heads=on_heads)
         g = _there_and_back(model, run, random, advance)
-        looked_up += np.square(g * model.embedding_scale).sum(axis=(0, 1))
+        looked_up += np.square(g * model.inputs.embedding_scale).sum(axis=(0, 1))
     if not np.isfinite(looked_up).all():
         raise NotFiniteError("the model's predictions are not finite")
     for name, covariance in by_head.items():

@@ -87,7 +87,7 @@ class _Batch:
         ]
         self.state = source.embed(self.source_run)
         self.states = [file.model.embed(run) for file, run in zip(files, self.runs, strict=True)]
-        if probing and source.layer_inputs:
+        if probing and source.inputs.layer_inputs:
             self._share_layer_inputs()
 
     def _share_layer_inputs(self) -> None:
@@ -113,7 +113,7 @@ class _Batch:
     def score(self) -> None:
         count, width = self.ids.size, self.state.shape[-1]
         targets = np.pad(self.ids[:, 1:], ((0, 0), (0, 1)), constant_values=-1).ravel()
-        step = max(_LOGITS_AT_ONCE // self.source.head.weight.tensor.rows, 64)
+        step = max(_LOGITS_AT_ONCE // self.source.head.output.weight.tensor.rows, 64)
         for start in range(0, count, step):
             tokens = np.arange(start, min(start + step, count))
             states = self.state.reshape(-1, width)[tokens]

@@ -3,15 +3,15 @@
 import itertools
 
 from ggtools.errors import GGToolsError
+from ggtools.families.common.runtime import build_from_gguf
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header, UnloadableError
-from ggtools.model import from_gguf
 from ggtools.tensors import Stored
 from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 
-_LONGEST_NAME = 63
+_LONGEST_NAME = 63  # GGML_MAX_NAME in ggml.h, less the terminator.
 
 
 def container_problems(checkpoint: Checkpoint) -> list[str]:
@@ -40,8 +40,9 @@ def load_problems(checkpoint: Checkpoint) -> list[str]:
     """Warnings for the user. A file that does not claim to be a model gets none."""
     if checkpoint.get("general.type", "model") != "model":
         return []
-    problems, unchecked = container_problems(checkpoint), []
-    for check in (from_gguf.build, _check_tokenizer):
+    problems = container_problems(checkpoint)
+    unchecked = []
+    for check in (build_from_gguf, _check_tokenizer):
         try:
             check(checkpoint)
         except UnloadableError as error:

@@ -2,20 +2,23 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.model.attention import Attention
-from ggtools.model.network import DYNAMIC_ROPE, NO_WINDOW, Model
+from ggtools.model.network import DYNAMIC_ROPE, NO_WINDOW, Inputs, Network
 from ggtools.model.parts import Chain, Part
 from ggtools.model.run import Weight
+
+_Network = TypeVar("_Network", bound=Network[Inputs, Part])
 
 _TOLERANCE = 2e-5  # Keys are float32, and converters compute some of them in float32.
 _HINTS = {
     "rope_base": "RoPE base (rope_theta, rope.freq_base)",
     "rope_scaling": "RoPE scaling (rope_scaling, rope.scaling.*)",
+    "causal": "causal attention (attention.causal)",
     "norm_epsilon": "norm epsilon",
 }
 
@@ -54,11 +57,12 @@ def _same_setting(first: Any, second: Any) -> bool:
     return bool(np.allclose(first, second, rtol=_TOLERANCE, atol=0))
 
 
-class Comparison:
+class Comparison(Generic[_Network]):
     """`pairs` are the weights that play the same role; `exact_context` is how far the two agree."""
 
-    def __init__(self, source: Model, file: Model) -> None:
-        self.source, self.file = source, file
+    def __init__(self, source: _Network, file: _Network) -> None:
+        self.source = source
+        self.file = file
         self.pairs: list[Pair] = []
         self._findings: dict[str, Finding] = {}
         self.exact_context = min(source.context_length, file.context_length)
@@ -72,9 +76,8 @@ class Comparison:
             )
         for index, layers in enumerate(zip(source.layers, file.layers, strict=False)):
             self._walk("layer", *layers, index)
-        for field in dataclasses.fields(source):
-            if field.compare and field.name not in ("layers", "context_length"):
-                self._walk(field.name, getattr(source, field.name), getattr(file, field.name), None)
+        self._walk("inputs", source.inputs, file.inputs, None)
+        self._walk("head", source.head, file.head, None)
         self._compare_context()
         for departure in sorted(file.departures - source.departures):
             self._report(Finding(departure))

@@ -12,6 +12,7 @@ from ggtools.checks.structure import Pair
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.codec import Floats
 from ggtools.quant.rounding import LEVELS, RowSums, compare
+from ggtools.roles import layer_of, role_of
 from ggtools.tensors import Tensor
 
 _DOUBT = 1e-5
@@ -52,7 +53,7 @@ class Sums:
 
 
 def is_query_or_key(pair: Pair) -> bool:
-    return ".attn_q." in pair.file.name or ".attn_k." in pair.file.name
+    return role_of(pair.file.name).kind in ("attn_q", "attn_k")
 
 
 def has_levels(pair: Pair) -> bool:
@@ -65,7 +66,7 @@ def bounds_of(pair: Pair) -> Bounds:
     if tensor.rows == 1 and tensor.origin.name == "F32":
         return _EXACT
     allowed = bounds(tensor.origin, is_query_or_key(pair))
-    return allowed if pair.file.name.startswith("blk.") else replace(allowed, spill=0.0)
+    return replace(allowed, spill=0.0) if layer_of(pair.file.name) is None else allowed
 
 
 def compare_rows(

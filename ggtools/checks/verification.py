@@ -18,6 +18,7 @@ from ggtools.checks.tally import Tally
 from ggtools.checks.tokens import TokenCheck
 from ggtools.checks.weights import Proof, judge_weights
 from ggtools.errors import GGToolsError, listing
+from ggtools.families.common.runtime import build_from_gguf
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import sampling
 from ggtools.formats.checkpoint import Checkpoint
@@ -25,7 +26,6 @@ from ggtools.formats.gguf import encode_value
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.locate import open_gguf
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
-from ggtools.model import from_gguf
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
 from ggtools.model.run import Weight, computing
@@ -66,7 +66,7 @@ class Report:
 class _Candidate:
     checkpoint: Checkpoint
     findings: list[Finding] = field(default_factory=list)
-    comparison: Comparison | None = None
+    comparison: Comparison[Model] | None = None
     contender: Contender | None = None
     agreement: Agreement | None = None
     proof: Proof | None = None
@@ -131,9 +131,16 @@ def _with_rows(model: Model, rows: int) -> Model:
     if rows == model.embedding.tensor.rows:
         return model
     embedding, head = (
-        Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.weight)
+        Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.output.weight)
     )
-    return dataclasses.replace(model, embedding=embedding, head=Linear(head))
+    return Model(
+        dataclasses.replace(model.inputs, embedding=embedding),
+        model.layers,
+        dataclasses.replace(model.head, output=Linear(head)),
+        model.context_length,
+        model.caveats,
+        model.departures,
+    )
 
 
 def _outline(model: Model) -> tuple[int, ...]:
@@ -154,7 +161,7 @@ class _Verification:
         try:
             if problems := container_problems(candidate.checkpoint):
                 raise UnloadableError(problems[0])
-            model = from_gguf.build(candidate.checkpoint)
+            model = build_from_gguf(candidate.checkpoint)
             sample = next(prompts.passages(self.text)) if self.text else None
             about_tokens = _check_tokens(self.source, candidate.checkpoint, sample)
         except UnloadableError as error:
@@ -190,7 +197,7 @@ class _Verification:
             raise GGToolsError("--text needs a source with a tokenizer")
         return [prompts.random_batch(source.embedding.tensor.rows, self.tokens, context)]
 
-    def _bases(self, comparison: Comparison) -> dict[Pair, Tensor]:
+    def _bases(self, comparison: Comparison[Model]) -> dict[Pair, Tensor]:
         """Each pair's source weight before the adapter, found by pairing up the base likewise."""
         if (base := self.source.base_model()) is None:
             return {}

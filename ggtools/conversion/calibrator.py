@@ -23,8 +23,9 @@ from ggtools.model.text import SEQUENCE_LENGTH
 from ggtools.parallel import Progress
 from ggtools.pipeline.plan import Entry
 from ggtools.quant.codec import Guidance, Sink, encode, naming
+from ggtools.roles import role_of
 from ggtools.runnable import runnable
-from ggtools.tensors import Rearranged
+from ggtools.tensors import widened
 from ggtools.units import format_size
 
 QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS = 448, 2048, 16384
@@ -42,8 +43,8 @@ class Calibrator:
     ) -> None:
         self.threads, self.progress = threads, progress
         self.tensors = {name: model.tensors[name] for name in choose.quantizable(model)}
-        widened = {n: Rearranged(t, t.shape, np.asarray) for n, t in model.tensors.items()}
-        self.checkpoint = replace(model, tensors=widened | self.tensors)  # Norms must be F32.
+        floats = {n: widened(t) for n, t in model.tensors.items()}
+        self.checkpoint = replace(model, tensors=floats | self.tensors)  # Norms must be F32.
         opened = runnable(self.checkpoint)
         if opened.tokenizer is None:
             raise GGToolsError("calibration needs the model's tokenizer")
@@ -62,7 +63,7 @@ class Calibrator:
 
     def announce(self, tokens: int, with_feedback: bool) -> None:
         """Memory goes to one layer's activations and, with feedback, one covariance matrix."""
-        widest = max(t.columns for name, t in self.tensors.items() if "embd" not in name)
+        widest = max(t.columns for name, t in self.tensors.items() if role_of(name).reads != "ids")
         floats = (
             tokens * (3 * widest + 8 * self.model.embedding.tensor.columns)
             + with_feedback * widest**2

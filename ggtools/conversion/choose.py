@@ -8,6 +8,7 @@ import numpy as np
 
 from ggtools.dtypes import DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
+from ggtools.families.common.convert import converters_of
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix, recipe
 from ggtools.formats.checkpoint import Checkpoint, Metadata
@@ -15,10 +16,12 @@ from ggtools.formats.header import Header
 from ggtools.patterns import matching
 from ggtools.pipeline.plan import Entry
 from ggtools.quant.codec import ENCODABLE, Guidance, is_float
-from ggtools.quant.mixes import MIXES, Mix, Traits, fitting, is_quantizable, wanted_types
+from ggtools.quant.mixes import MIXES, Mix, Traits, fitting, wanted_types
+from ggtools.roles import is_quantizable, layer_of
 
 _MXFP4 = DTYPES["MXFP4"]
-_MXFP4_FILE_TYPE = 38
+_MXFP4_FILE_TYPE = 38  # LLAMA_FTYPE_MOSTLY_MXFP4_MOE in include/llama.h.
+_LAYERS_OF_70B = 80
 
 
 def find_type(name: str) -> DType:
@@ -48,7 +51,8 @@ def forced_types(model: Checkpoint, rules: Mapping[str, str]) -> dict[str, DType
     """`rules` maps patterns to types. The first pattern that matches a tensor wins."""
     forced: dict[str, DType] = {}
     for pattern, type_name in rules.items():
-        dtype, names = find_type(type_name), matching(pattern, quantizable(model))
+        dtype = find_type(type_name)
+        names = matching(pattern, quantizable(model))
         if not names:
             reason = (
                 "only tensors that must stay F32"
@@ -72,9 +76,12 @@ def imatrix_guidance(
     model: Checkpoint, path: StrPath, notes: list[str]
 ) -> dict[str, list[Guidance]]:
     """An importance matrix, checked against the model."""
-    entries, names, guidance = imatrix.read(LocalFile.at(path)), quantizable(model), {}
+    entries = imatrix.read(LocalFile.at(path))
+    names = quantizable(model)
+    guidance = {}
     for name in filter(entries.__contains__, names):
-        tensor, count = model.tensors[name], entries[name].sums.size
+        tensor = model.tensors[name]
+        count = entries[name].sums.size
         experts = tensor.shape[0] if len(tensor.shape) > 2 else 1
         if count != experts * tensor.columns:
             raise GGToolsError(
@@ -84,22 +91,23 @@ def imatrix_guidance(
         guidance[name] = list(map(Guidance, entries[name].means().reshape(experts, -1)))
     if not guidance:
         raise GGToolsError(f"{path} is for another model: it names none of this one's tensors")
-    if absent := [name for name in names if name.startswith("blk.") and name not in guidance]:
+    if absent := [name for name in names if layer_of(name) is not None and name not in guidance]:
         notes.append(f"{path} has no entry for {listing(absent, 3)}; they get the usual search")
     return guidance
 
 
 def _traits(model: Checkpoint, has_imatrix: bool) -> Traits:
     header = Header(model)
-    heads = header.per_layer("attention.head_count", 0)[:1] or [0]
-    kv_heads = header.per_layer("attention.head_count_kv", heads[0])[:1] or [0]
-    sharing = heads[0] // kv_heads[0] if kv_heads[0] else 0
+    layers = header.count("block_count")
+    heads = header.per_layer("attention.head_count", 0)[0]
+    kv_heads = header.per_layer("attention.head_count_kv", heads)[0]
+    converters = converters_of(header.architecture) if layers == _LAYERS_OF_70B else ()
     return Traits(
-        header.architecture,
-        header.count("block_count"),
-        sharing,
-        header.count("expert_count", 0),
-        has_imatrix,
+        layers=layers,
+        heads_per_kv_head=heads // kv_heads if kv_heads else 0,
+        experts=header.count("expert_count", 0),
+        has_imatrix=has_imatrix,
+        is_70b=any(each.is_70b(header) for each in converters),
     )
 
 

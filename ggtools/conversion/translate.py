@@ -4,15 +4,15 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtools.arch import FAMILIES
-from ggtools.arch.family import Blueprint
 from ggtools.errors import GGToolsError
+from ggtools.families.common.blueprint import Blueprint
+from ggtools.families.common.convert import blueprint_of
+from ggtools.families.loading import load_source, read_config
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
 from ggtools.formats.locate import local_paths, locate, read_single_model
-from ggtools.source.config import Config
-from ggtools.source.loading import HEAD, Source, load_source, read_config
+from ggtools.source.loading import HEAD, Source
 from ggtools.tokenizer.convert.from_gguf import inexpressible
 from ggtools.tokenizer.convert.to_gguf import translate_tokenizer, without_tokenizer
 from ggtools.tokenizer.source import SourceTokenizer, read_tokenizer
@@ -31,20 +31,19 @@ class Opened:
     paths: list[Path]
 
 
-def draw(config: Config, has_head: bool) -> Blueprint:
-    return FAMILIES[config.model_type].blueprint(config, has_head)
-
-
 def metadata_of(
     blueprint: Blueprint, tokenizer: SourceTokenizer | None, name: str
 ) -> tuple[Metadata, list[str]]:
     """All keys but those that depend on the quant type, and notes for the user."""
-    config, notes = blueprint.config, list(blueprint.notes)
+    config = blueprint.config
+    notes = list(blueprint.notes)
     kept: dict[str, object] = {"version": SOURCE_KEY_VERSION, "model_type": config.model_type}
     kept["config"] = {key: config.values.get(key) for key in sorted(blueprint.inexpressible)}
     vocabulary = without_tokenizer()
     if tokenizer is not None:
-        translation = translate_tokenizer(tokenizer, config.vocab, name, blueprint.architecture)
+        translation = translate_tokenizer(
+            tokenizer, config.vocab_size, name, blueprint.architecture
+        )
         name = translation.name
         vocabulary = translation.keys
         kept["tokenizer"] = inexpressible(tokenizer)
@@ -59,7 +58,7 @@ def metadata_of(
 
 
 def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
-    blueprint = draw(source.config, HEAD in source.tensors)
+    blueprint = blueprint_of(source.config, HEAD in source.tensors)
     tensors = blueprint.assemble(source.tensors)
     tokenizer = (
         read_tokenizer(source.folder, source.config, source.adapter) if with_tokenizer else None
@@ -74,14 +73,14 @@ def open_model(
     tokenizer: bool = True,
     *,
     stream: bool = False,
-    glance: bool = False,
+    dry_run: bool = False,
 ) -> Opened:
     place = locate(name, stream)
     if isinstance(place, Folder):
         if lora is None:
             config = read_config(place)
-            draw(config, has_head=not config.tied)  # Refuse bad settings before any download.
-        source = load_source(place, lora, stream, glance)
+            blueprint_of(config, not config.tied)  # Refuse bad settings before any download.
+        source = load_source(place, lora, stream, dry_run)
         return Opened(_translate(source, tokenizer), source, source.paths)
     checkpoint = read_single_model(place)
     if lora is not None or not tokenizer:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ggtools.editing.request import Request, check_present, edited_metadata
+from ggtools.editing.settings_files import SettingsFiles
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile
 from ggtools.formats import safetensors
@@ -13,7 +14,6 @@ from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER, Folder
 from ggtools.pipeline.plan import Output, lay_out, shard_index
 from ggtools.pipeline.written import copies, side_files
-from ggtools.source.settings_files import SettingsFiles
 
 
 def _edit_shards(

@@ -7,8 +7,10 @@ import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint, Strings, Value, plain
+from ggtools.formats.key_types import MODEL_KEYS
 
 _REQUIRED: Any = object()
+_UNPREFIXED = ("general.", "tokenizer.")
 
 
 class UnloadableError(GGToolsError):
@@ -27,14 +29,18 @@ def type_name(value: Value) -> str:
 
 
 class Header:
-    """Keys are relative to the architecture, unless they start with general. or tokenizer."""
+    """Keys are relative to the architecture, unless they start with general. or tokenizer.
+
+    An architecture's key must have the type in MODEL_KEYS, and any other the type asked for.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.tensors = checkpoint, checkpoint.tensors
+        self.checkpoint = checkpoint
+        self.tensors = checkpoint.tensors
         self.architecture = self.text("general.architecture")
 
     def full_key(self, key: str) -> str:
-        return key if key.startswith(("general.", "tokenizer.")) else f"{self.architecture}.{key}"
+        return key if key.startswith(_UNPREFIXED) else f"{self.architecture}.{key}"
 
     def __contains__(self, key: str) -> bool:
         return self.full_key(key) in self.checkpoint.metadata
@@ -52,8 +58,15 @@ class Header:
             raise self.error(key, f"is {type_name(value)}, but llama.cpp demands {types[0]}")
         return plain(value)
 
+    def _scalar(self, key: str, default: Any, asked: str) -> Any:
+        return self._get(key, default, asked if key.startswith(_UNPREFIXED) else MODEL_KEYS[key][0])
+
+    def check_type(self, key: str) -> None:
+        """For a key that llama.cpp reads, though it may have no use for it."""
+        self._get(key, None, *MODEL_KEYS[key])
+
     def count(self, key: str, default: int = _REQUIRED) -> int:
-        return int(self._get(key, default, "UINT32"))
+        return int(self._scalar(key, default, "UINT32"))
 
     def positive(self, key: str, default: int = _REQUIRED, most: int = 1 << 31) -> int:
         if not 0 < (value := self.count(key, default)) <= most:
@@ -61,16 +74,18 @@ class Header:
         return value
 
     def real(self, key: str, default: float = _REQUIRED) -> float:
-        return float(self._get(key, default, "FLOAT32"))
+        return float(self._scalar(key, default, "FLOAT32"))
 
     def flag(self, key: str, default: bool) -> bool:
-        return bool(self._get(key, default, "BOOL"))
+        return bool(self._scalar(key, default, "BOOL"))
 
     def text(self, key: str, default: str = _REQUIRED) -> str:
-        return str(self._get(key, default, "STRING"))
+        return str(self._scalar(key, default, "STRING"))
 
     def items(self, key: str, *types: str, default: list[Any] = _REQUIRED) -> list[Any]:
-        items: list[Any] = self._get(key, default, *(f"[{name}]" for name in types))
+        """`types` are those of the items. An architecture's key needs none."""
+        arrays = [f"[{name}]" for name in types] or [t for t in MODEL_KEYS[key] if t[0] == "["]
+        items: list[Any] = self._get(key, default, *arrays)
         return items
 
     @property
@@ -88,7 +103,7 @@ class Header:
 
     def per_layer(self, key: str, default: int = _REQUIRED) -> list[int]:
         """A count that is given once, or once for each layer."""
-        value = self._get(key, default, "UINT32", "[UINT32]", "[INT32]", "[BOOL]")
+        value = self._get(key, default, *MODEL_KEYS[key])
         blocks = self.count("block_count")
         values = value if isinstance(value, list) else [value] * self.layers
         if isinstance(value, list) and len(values) != blocks:

@@ -6,7 +6,8 @@ from ggtools.errors import GGToolsError
 from ggtools.formats import gguf
 from ggtools.formats.checkpoint import Metadata, Strings, Value, plain
 from ggtools.formats.header import type_name
-from ggtools.formats.keys import demanded_type, typed_value
+from ggtools.formats.key_types import demanded_type
+from ggtools.formats.keys import typed_value
 
 _ARRAYS = (list, tuple, np.ndarray, Strings)
 

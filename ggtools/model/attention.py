@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from ggtools.quant.codec import Floats
 from ggtools.tensors import select_rows
 
 _QUERY_BLOCK = 128
+
+Projections: TypeAlias = tuple[Linear, Linear | None, Linear | None]
+"""Query, key and value."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ class Attention(Part):
     rope: Rope | None = None
     adjacent_pairs: bool = False
     """Whether RoPE pairs up neighbouring rows, or the two halves of a head."""
+    causal: bool = True
     sliding_window: int | None = None
+    """How far back a token sees, itself included."""
     attention_soft_cap: float | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -100,7 +105,8 @@ class Attention(Part):
         if self.adjacent_pairs == other.adjacent_pairs:
             return self
         turned = replace(self, adjacent_pairs=other.adjacent_pairs)
-        rows, order = np.arange(self.head_size), np.arange(self.head_size)
+        rows = np.arange(self.head_size)
+        order = rows.copy()
         for theirs, ours in zip(turned._pair_rows(), self._pair_rows(), strict=True):
             order[theirs] = rows[ours]
 
@@ -115,8 +121,10 @@ class Attention(Part):
         """`heads` is (sequences, positions, heads, size)."""
         if not self.rope:
             return heads
-        (cos, sin), (first, second) = self.rope.turns(run), self._pair_rows()
-        out, sin = heads.copy(), sin * direction
+        first, second = self._pair_rows()
+        cos, sin = self.rope.turns(run)
+        sin = sin * direction
+        out = heads.copy()
         out[..., first] = heads[..., first] * cos - heads[..., second] * sin
         out[..., second] = heads[..., first] * sin + heads[..., second] * cos
         return out
@@ -154,8 +162,10 @@ class Attention(Part):
         scores = queries.transpose(1, 2, 0, 3) @ keys.transpose(1, 2, 0)[:, None]
         scores = soft_cap(scores, self.attention_soft_cap)
         distance = positions[:, None] - np.arange(len(keys))
-        hidden = (distance < 0) | (distance >= (self.sliding_window or len(keys)))
-        scores += np.where(hidden, np.float32(-np.inf), np.float32(0))
+        masked = distance >= (self.sliding_window or len(keys))
+        if self.causal:
+            masked |= distance < 0
+        scores += np.where(masked, np.float32(-np.inf), np.float32(0))
         if self.sinks:
             sinks = self.sinks.tensor.array().reshape(self.kv_head_count, -1, 1, 1)
             scores = np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:3], 1))], -1)
@@ -165,9 +175,10 @@ class Attention(Part):
         out = np.empty_like(queries)
 
         def attend(job: tuple[int, int]) -> None:
-            sequence, block = job[0], slice(job[1], job[1] + _QUERY_BLOCK)
+            sequence, first = job
+            block = slice(first, first + _QUERY_BLOCK)
             positions = run.positions[block]
-            seen = slice(0, positions[-1] + 1)
+            seen = slice(0, positions[-1] + 1 if self.causal else None)
             shares = self.shares(queries[sequence, block], keys[sequence, seen], positions)
             mixed = shares @ values[sequence, seen].transpose(1, 0, 2)[:, None]
             out[sequence, block] = mixed.transpose(2, 0, 1, 3)

@@ -1,4 +1,7 @@
-"""Gated DeltaNet, the linear attention of Qwen3.5: each head keeps a matrix that it corrects."""
+"""Gated DeltaNet, a linear attention: each head keeps a matrix that it corrects.
+
+After torch_recurrent_gated_delta_rule in transformers' models/qwen3_5/modeling_qwen3_5.py.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -27,19 +30,19 @@ class DeltaNet(Part):
     key_head_count: int
     value_head_count: int
     head_size: int
-    dealt_heads: bool
-    """Whether value heads take the key heads in turn, or in runs."""
+    tiled_heads: bool
+    """Whether value heads take the key heads in turn (0 1 0 1), or in groups (0 0 1 1)."""
 
     def _key_head_of(self) -> np.ndarray:
         heads = np.arange(self.value_head_count)
-        if self.dealt_heads:
+        if self.tiled_heads:
             return heads % self.key_head_count
         return heads // (self.value_head_count // self.key_head_count)
 
     def in_convention_of(self, other: Self) -> Self:
-        if self.dealt_heads == other.dealt_heads:
+        if self.tiled_heads == other.tiled_heads:
             return self
-        turned = replace(self, dealt_heads=other.dealt_heads)
+        turned = replace(self, tiled_heads=other.tiled_heads)
         heads = np.empty(self.value_head_count, int)
         heads[np.argsort(turned._key_head_of(), kind="stable")] = np.argsort(
             self._key_head_of(), kind="stable"
@@ -65,7 +68,7 @@ class DeltaNet(Part):
 
     def recall(self, x: Floats, run: Run) -> Floats:
         """What the heads read from their matrices, normalized."""
-        (sequences, count) = x.shape[:2]
+        sequences, count = x.shape[:2]
         size = self.head_size
         taps = self.convolution.tensor.array().T
         history, state = (run.cache or {}).get(self.layer) or (
@@ -80,7 +83,8 @@ class DeltaNet(Part):
         queries = unit[:, :, self._key_head_of()] * size**-0.5
         keys = unit[:, :, self.key_head_count + self._key_head_of()]
         steps = np.logaddexp(np.float32(0), self.step(x, run) + self.step_bias.tensor.array())
-        kept, strength = np.exp(steps * self.decay.tensor.array()), sigmoid(self.strength(x, run))
+        kept = np.exp(steps * self.decay.tensor.array())
+        strength = sigmoid(self.strength(x, run))
 
         out = np.empty_like(values)
         for t in range(count):

@@ -1,6 +1,7 @@
-"""A whole model: embedding, layers and head."""
+"""A whole model: inputs, layers and a head."""
 
 from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from ggtools.model.parts import ACTIVATIONS, Linear, Norm, Part, soft_cap
 from ggtools.model.run import Run, Weight
 from ggtools.quant.codec import Floats
 
-DYNAMIC_ROPE, NO_WINDOW = "dynamic RoPE", "no sliding window"
+DYNAMIC_ROPE = "dynamic RoPE"
+NO_WINDOW = "no sliding window"
 
 
 def look_up(table: Weight, ids: np.ndarray) -> Floats:
@@ -23,7 +25,7 @@ def look_up(table: Weight, ids: np.ndarray) -> Floats:
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """Gemma 4's second embedding, which gives every layer an input of its own."""
+    """A second embedding, which gives every layer an input of its own."""
 
     table: Weight
     projection: Linear
@@ -47,24 +49,20 @@ class LayerInput(Part):
         return self.projection(ACTIVATIONS[self.activation](self.gate(x, run)) * own, run)
 
 
+class Inputs(Protocol):
+    """Turns whatever a run holds into the first layer's input."""
+
+    def __call__(self, run: Run) -> Floats: ...
+
+
 @dataclass(frozen=True)
-class Model:
+class TokenInputs:
     embedding: Weight
-    layers: tuple[Part, ...]
-    final_norm: Norm
-    head: Linear
-    context_length: int
     embedding_scale: float = 1.0
     positions: Weight | None = None
     layer_inputs: LayerInputs | None = None
-    logit_scale: float = 1.0
-    final_soft_cap: float | None = None
-    caveats: frozenset[str] = field(default=frozenset(), compare=False)
-    """Features that a source uses and the parts leave out, or that the runtime lacks."""
-    departures: frozenset[str] = field(default=frozenset(), compare=False)
-    """Keys of a file that change what llama.cpp computes, in ways that the parts leave out."""
 
-    def embed(self, run: Run) -> Floats:
+    def __call__(self, run: Run) -> Floats:
         x = look_up(self.embedding, run.ids) * self.embedding_scale
         if self.positions:
             x += look_up(self.positions, run.positions)
@@ -72,10 +70,39 @@ class Model:
             run.shared[LayerInputs] = self.layer_inputs.compute(x, run)
         return x
 
-    def logits(self, x: Floats, run: Run) -> Floats:
-        logits = self.head(self.final_norm(x, run), run)
+
+@dataclass(frozen=True)
+class LanguageHead(Part):
+    """Gives logits."""
+
+    final_norm: Norm
+    output: Linear
+    logit_scale: float = 1.0
+    final_soft_cap: float | None = None
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        logits = self.output(self.final_norm(x, run), run)
         logits *= self.logit_scale
         return soft_cap(logits, self.final_soft_cap)
+
+
+_Inputs = TypeVar("_Inputs", bound=Inputs, covariant=True)
+_Head = TypeVar("_Head", bound=Part, covariant=True)
+
+
+@dataclass(frozen=True)
+class Network(Generic[_Inputs, _Head]):
+    inputs: _Inputs
+    layers: tuple[Part, ...]
+    head: _Head
+    context_length: int
+    caveats: frozenset[str] = field(default=frozenset(), compare=False)
+    """Features that a source uses and the parts leave out, or that the runtime lacks."""
+    departures: frozenset[str] = field(default=frozenset(), compare=False)
+    """Keys of a file that change what llama.cpp computes, in ways that the parts leave out."""
+
+    def embed(self, run: Run) -> Floats:
+        return self.inputs(run)
 
     def hidden(self, run: Run) -> Floats:
         """The output of the last layer."""
@@ -83,3 +110,14 @@ class Model:
         for layer in self.layers:
             x = layer(x, run)
         return x
+
+
+class Model(Network[TokenInputs, LanguageHead]):
+    """A language model: from token ids to logits."""
+
+    @property
+    def embedding(self) -> Weight:
+        return self.inputs.embedding
+
+    def logits(self, x: Floats, run: Run) -> Floats:
+        return self.head(x, run)

@@ -116,7 +116,7 @@ def convert(
         paths = [destination.path_for(mix) for mix in quantization.mixes]
         check_targets(paths, [Path(source)], force)
 
-    opened = open_model(source, lora, tokenizer, stream=stream or dry_run, glance=dry_run)
+    opened = open_model(source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run)
     ladder = Ladder(opened, quantization, destination)
     jobs = ladder.jobs
     notes = [*opened.gguf.notes, *ladder.notes]

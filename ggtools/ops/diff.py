@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggtools.arguments import public
+from ggtools.editing.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.errors import GGToolsError
 from ggtools.files import File, StrPath
 from ggtools.formats.checkpoint import Checkpoint
@@ -18,7 +19,6 @@ from ggtools.formats.locate import locate, read_checkpoint
 from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.pipeline.targets import is_read_with_weights
-from ggtools.source.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.tensors import Tensor
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ggtools.arch import FAMILIES
-from ggtools.arch.family import Family
-from ggtools.arch.rope import FREQUENCIES, LONG, SHORT
-from ggtools.arch.rules import Pool
 from ggtools.arguments import public
-from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION, draw
+from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.dtypes import BF16, DTYPES, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
+from ggtools.families.common.convert import Converter, blueprint_of, converters_of
+from ggtools.families.common.rope import FREQUENCIES, LONG, SHORT
+from ggtools.families.common.rules import Pool
+from ggtools.families.loading import config_class, parse_config
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import to_bytes
 from ggtools.formats.folder import SINGLE
@@ -27,10 +27,10 @@ from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.pipeline.written import Written, folder_path, write_all
 from ggtools.quant.codec import BadValuesError, decode, encode
 from ggtools.source.config import Config
-from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
 from ggtools.source.settings import Settings
 from ggtools.tensors import Stored, Tensor
 from ggtools.tokenizer.convert.from_gguf import generation_settings, read_tokenizer, tokenizer_files
+from ggtools.tokenizer.source import SourceTokenizer
 
 _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL = 1 << 22
@@ -45,31 +45,32 @@ def _kept(header: Header) -> Settings:
     return kept
 
 
-def _family(header: Header, kept: Settings) -> Family:
-    matches = [
-        f for f in FAMILIES.values() if f.architecture == header.architecture and f.claims(header)
-    ]
+def _converter(header: Header, kept: Settings) -> type[Converter]:
+    """That of the source's type, if the file records it; else of the first family that fits."""
+    matches = [each for each in converters_of(header.architecture) if each.claims(header)]
     if not matches:
         raise GGToolsError(
             f"{header.checkpoint.name} has the architecture {header.architecture}, which "
             "cannot be exported"
         )
-    return next((f for f in matches if f.model_type == kept.word("model_type", "")), matches[0])
+    recorded = kept.word("model_type", "")
+    return next((each for each in matches if each.model_type == recorded), matches[0])
 
 
 def _weights(header: Header, config: Config) -> dict[str, Tensor]:
-    blueprint = draw(config, "output.weight" in header.tensors)
+    blueprint = blueprint_of(config, "output.weight" in header.tensors)
     pool = Pool(header.tensors)
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
-    idle = {FREQUENCIES, SHORT, LONG, *blueprint.idle}
-    unknown = [name for name in header.without_drafts(pool.unused) if name not in idle]
-    for problem, names in (
-        ("lacks", pool.missing),
-        ("has tensors that transformers would not load:", unknown),
-    ):
-        if names:
-            raise GGToolsError(f"{header.checkpoint.name} {problem} {listing(names)}")
+    ignored = {FREQUENCIES, SHORT, LONG, *blueprint.ignored}
+    unknown = [name for name in header.without_drafts(pool.unused) if name not in ignored]
+    file = header.checkpoint.name
+    if pool.missing:
+        raise GGToolsError(f"{file} lacks {listing(pool.missing)}")
+    if unknown:
+        raise GGToolsError(
+            f"{file} has tensors that transformers would not load: {listing(unknown)}"
+        )
     return {
         name: tensor
         for rule in blueprint.rules
@@ -81,7 +82,7 @@ def _usual_type(tensors: dict[str, Tensor]) -> DType:
     counts: Counter[DType] = Counter()
     for tensor in tensors.values():
         counts[tensor.origin if tensor.origin in FLOATS else BF16] += tensor.count
-    return counts.most_common(1)[0][0]
+    return max(counts, key=counts.__getitem__, default=BF16)
 
 
 def _lossless_type(tensor: Tensor, usual: DType) -> DType:
@@ -98,12 +99,14 @@ def _lossless_type(tensor: Tensor, usual: DType) -> DType:
     return usual if np.allclose(narrowed, values, rtol=slack, atol=slack) else F32
 
 
-def _config_json(family: Family, values: dict[str, Any], dtype: DType) -> dict[str, Any]:
-    spellings = SPELLINGS.get(family.model_type, {})
+def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]:
+    converter = _converter(header, kept)
+    family = config_class(converter.model_type)
+    values = converter.restore(header) | dict(kept.section("config").values)
     return {
-        "architectures": [MODEL_TYPES[family.model_type].architecture],
+        "architectures": [family.class_name],
         "model_type": family.model_type,
-        **{spellings.get(key, key): value for key, value in values.items()},
+        **{family.spellings.get(key, key): value for key, value in values.items()},
         "dtype": _TORCH_NAMES[dtype.name],
         "torch_dtype": _TORCH_NAMES[dtype.name],
     }
@@ -111,6 +114,23 @@ def _config_json(family: Family, values: dict[str, Any], dtype: DType) -> dict[s
 
 def _json_output(path: Path, values: dict[str, Any]) -> Output:
     return Output.of_text(path, json.dumps(values, indent=2) + "\n")
+
+
+def _token_ids(tokenizer: SourceTokenizer | None) -> dict[str, Any]:
+    roles = tokenizer.roles if tokenizer else {}
+    ids: dict[str, Any] = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
+    if tokenizer and len(tokenizer.stops) > 1:
+        ids["eos_token_id"] = tokenizer.stops
+    return ids
+
+
+def _tokenizer_outputs(folder: Path, tokenizer: SourceTokenizer, config: Config) -> list[Output]:
+    files = tokenizer_files(tokenizer, config.context_length)
+    generation = _token_ids(tokenizer) | generation_settings(tokenizer)
+    return [
+        *(Output.of_text(folder / name, text) for name, text in files.items()),
+        _json_output(folder / "generation_config.json", generation),
+    ]
 
 
 @public
@@ -132,34 +152,25 @@ def export(
     if dtype is not None and forced not in FLOATS:
         raise GGToolsError(f"unknown dtype {dtype!r}; choose from f32, f16, bf16")
     header = Header(open_gguf(source))
-    kept, notes = _kept(header), []
-    family = _family(header, kept)
-    values = family.restore(header) | dict(kept.section("config").values)
+    kept = _kept(header)
     usual = forced or _usual_type(header.tensors)
-    values = _config_json(family, values, usual)
-    config = Config(values, f"the settings of {header.checkpoint.name}")
+    values = _config_json(header, kept, usual)
+    config = parse_config(values, f"the settings of {header.checkpoint.name}")
     entries = [
         Entry(name, t, forced or _lossless_type(t, usual))
         for name, t in _weights(header, config).items()
     ]
     entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
-    outputs = [lay_out(folder / SINGLE, "safetensors", {"format": "pt"}, entries)]
-
-    special: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    if tokenizer := read_tokenizer(header, kept.section("tokenizer")):
-        special = {key: tokenizer.roles.get(key[:3]) for key in special}
-        special["eos_token_id"] = (
-            tokenizer.stops if len(tokenizer.stops) > 1 else special["eos_token_id"]
-        )
-        outputs += [
-            Output.of_text(folder / n, text)
-            for n, text in tokenizer_files(tokenizer, config.context).items()
-        ]
-        generation = special | generation_settings(tokenizer)
-        outputs.append(_json_output(folder / "generation_config.json", generation))
+    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
+    outputs = [
+        _json_output(folder / "config.json", values | _token_ids(tokenizer)),
+        lay_out(folder / SINGLE, "safetensors", {"format": "pt"}, entries),
+    ]
+    notes = []
+    if tokenizer:
+        outputs += _tokenizer_outputs(folder, tokenizer, config)
     else:
         notes.append("the file has no tokenizer, so the folder has none")
-    outputs.insert(0, _json_output(folder / "config.json", values | special))
     return write_all(
         outputs,
         local_paths(header.checkpoint),

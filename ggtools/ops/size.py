@@ -1,7 +1,6 @@
 """`ggtools size`."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,29 +8,26 @@ from pathlib import Path
 from ggtools.arguments import public
 from ggtools.conversion import choose
 from ggtools.conversion.job import Job
-from ggtools.conversion.translate import draw, metadata_of
+from ggtools.conversion.translate import metadata_of
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
+from ggtools.families.common.convert import blueprint_of
+from ggtools.families.common.runtime import build_from_gguf
+from ggtools.families.loading import parse_config, read_config
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
-from ggtools.model import from_gguf
 from ggtools.model.attention import Attention
 from ggtools.quant.mixes import MIXES
+from ggtools.roles import layer_of, role_of
 from ggtools.source.config import Config
-from ggtools.source.loading import read_config
 from ggtools.tensors import Placeholder, Tensor
 from ggtools.tokenizer.source import read_tokenizer
 
-_SHARES = {
-    "other": r"norm|^rope_",
-    "embeddings": r"token_embd|position_embd|^output\.",
-    "attention": r"\.(attn|ssm)_",
-    "feed_forward": r"\.ffn_",
-}
+_GROUPS = ("feed_forward", "attention", "embeddings", "other")
 _USUAL_CONTEXTS = (2048, 8192, 32768, 131072)
 _CACHE_ITEM_BYTES = 2
 
@@ -58,7 +54,8 @@ class Size:
 
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
     """The model that convert would write, and those of its tensors that are not parameters."""
-    blueprint, title = draw(config, not config.tied), folder.title if folder else "model"
+    blueprint = blueprint_of(config, not config.tied)
+    title = folder.title if folder else "model"
     metadata, _ = metadata_of(blueprint, None, title)
     notes: tuple[str, ...] = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
     if folder:
@@ -79,7 +76,7 @@ def _open(name: StrPath) -> tuple[Checkpoint, set[str]]:
     if isinstance(place, Folder):
         return _from_settings(read_config(place), place)
     if place.name.lower().endswith(".json"):
-        return _from_settings(Config(place.json(), place.name), None)
+        return _from_settings(parse_config(place.json(), place.name), None)
     return read_single_model(place), set()
 
 
@@ -93,13 +90,37 @@ def _attention_layers(part: object) -> Iterator[Attention]:
         yield from _attention_layers(tuple(vars(part).values()))
 
 
-def _share_of(name: str) -> str:
-    return next((share for share, pattern in _SHARES.items() if re.search(pattern, name)), "other")
+def _shares(counts: dict[str, int]) -> dict[str, int]:
+    shares: dict[str, int] = dict.fromkeys(_GROUPS, 0)
+    for name, count in counts.items():
+        shares[role_of(name).group] += count
+    return shares
+
+
+def _active(counts: dict[str, int], header: Header) -> dict[str, int]:
+    """How many of each tensor's weights one token uses."""
+    experts = header.count("expert_count", 0) or 1
+    used = max(header.per_layer("expert_used_count", 0)) or 1
+    return {
+        name: count // experts * used if role_of(name).per_expert else count
+        for name, count in counts.items()
+    }
+
+
+def _attended(layer: Attention, tokens: int) -> int:
+    """The values in one head's keys that the last of these tokens sees."""
+    return min(tokens, layer.sliding_window or tokens) * layer.head_size
+
+
+def _cache_bytes(layers: list[Attention], tokens: int) -> int:
+    keys = sum(each.kv_head_count * _attended(each, tokens) for each in layers if each.key)
+    return 2 * keys * _CACHE_ITEM_BYTES  # Values take as much as keys.
 
 
 def _file_sizes(model: Checkpoint) -> dict[str, int]:
     """Every mix has a header of the same size, so only one is laid out."""
-    unit, choices = alignment(model.metadata), choose.Choices(requantize=True)
+    unit = alignment(model.metadata)
+    choices = choose.Choices(requantize=True)
     chosen = {name: choose.choose_types(model, mix, choices) for name, mix in MIXES.items()}
     header = len(Job(model, Path(), MIXES["f32"], *chosen["f32"]).outputs[0].header)
     return {
@@ -114,50 +135,29 @@ def size(model: StrPath, context: int | None = None) -> Size:
     if context is not None and context < 1:
         raise GGToolsError(f"the context must be at least 1, not {context}")
     checkpoint, derived = _open(model)
-    header, network = Header(checkpoint), from_gguf.build(checkpoint)
-    counts = {
-        name: tensor.count for name, tensor in checkpoint.tensors.items() if name not in derived
-    }
-    shares = dict.fromkeys(reversed(_SHARES), 0)
-    for name, count in counts.items():
-        shares[_share_of(name)] += count
-    experts, used = header.count("expert_count", 0) or 1, header.count("expert_used_count", 0) or 1
-    active = {
-        name: count // experts * used if "_exps." in name else count
-        for name, count in counts.items()
-    }
-    multiplied = sum(
-        n
-        for name, n in active.items()
-        if name.startswith("blk.") and len(checkpoint.tensors[name].shape) > 1
-    )
+    header = Header(checkpoint)
+    network = build_from_gguf(checkpoint)
+    tensors = checkpoint.tensors
+    counts = {name: tensor.count for name, tensor in tensors.items() if name not in derived}
+    active = _active(counts, header)
+    matrices = [n for n in active if layer_of(n) is not None and len(tensors[n].shape) > 1]
+    multiplied = sum(active[name] for name in matrices) + network.head.output.weight.tensor.count
 
-    longest, layers = network.context_length, list(_attention_layers(network.layers))
+    layers = list(_attention_layers(network.layers))
+    longest = network.context_length
     context = context or longest
-
-    def seen(layer: Attention, tokens: int) -> int:
-        return min(tokens, layer.sliding_window or tokens) * layer.head_size
-
-    def cache(tokens: int) -> int:
-        return sum(
-            2 * _CACHE_ITEM_BYTES * each.kv_head_count * seen(each, tokens)
-            for each in layers
-            if each.key
-        )
-
+    contexts = sorted({*(n for n in _USUAL_CONTEXTS if n < longest), longest, context})
+    attended = sum(layer.head_count * _attended(layer, context) for layer in layers)
     return Size(
-        header.architecture,
-        sum(counts.values()),
-        sum(active.values()),
-        shares,
-        _file_sizes(checkpoint),
-        cache(1),
-        {
-            n: cache(n)
-            for n in sorted({*(n for n in _USUAL_CONTEXTS if n < longest), longest, context})
-        },
-        2 * (multiplied + network.head.weight.tensor.count),
-        sum(4 * layer.head_count * seen(layer, context) for layer in layers),
-        context,
-        checkpoint.notes,
+        architecture=header.architecture,
+        parameters=sum(counts.values()),
+        active_parameters=sum(active.values()),
+        shares=_shares(counts),
+        file_sizes=_file_sizes(checkpoint),
+        kv_bytes_per_token=_cache_bytes(layers, 1),
+        kv_bytes={tokens: _cache_bytes(layers, tokens) for tokens in contexts},
+        flops_per_token=2 * multiplied,
+        attention_flops_per_token=4 * attended,
+        context=context,
+        notes=checkpoint.notes,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +31,6 @@ class Source:
     notes: list[str]
 
 
-def embedding_name(config: Config) -> str:
-    return "transformer.wte.weight" if config.model_type == "gpt2" else "model.embed_tokens.weight"
-
-
 def open_folder(source: StrPath, stream: bool = False) -> Folder:
     place = locate(source, stream)
     if not isinstance(place, Folder):
@@ -41,19 +38,19 @@ def open_folder(source: StrPath, stream: bool = False) -> Folder:
     return place
 
 
-def read_config(folder: Folder) -> Config:
+def read_config_json(folder: Folder) -> dict[str, Any]:
     if "config.json" not in folder and lora.CONFIG in folder:
         raise lora.unmerged(folder)
     if not (values := folder.json("config.json")):
         raise GGToolsError(f"{folder} has no config.json, or it is empty")
-    return Config(values)
+    return values
 
 
 def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     left_out = set()
     for name, tensor in stored.items():
-        plain = names.canonical(name, config.model_type)
+        plain = names.canonical(name, config)
         part = names.other_part(plain)
         if part and (config.wrapper or part == "mtp"):
             left_out.add(part)
@@ -66,39 +63,39 @@ def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) ->
     return tensors
 
 
-def _same_values(first: Tensor, second: Tensor, glance: bool) -> bool:
+def _same_values(first: Tensor, second: Tensor, dry_run: bool) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
     ends = [(0, min(first.rows, 1)), (max(first.rows - 1, 0), first.rows)]
     return all(
         np.array_equal(first.values(*rows), second.values(*rows), equal_nan=True)
-        for rows in (ends if glance else [*ends, *first.chunks()])
+        for rows in (ends if dry_run else [*ends, *first.chunks()])
     )
 
 
 def _settle_head(
-    tensors: dict[str, Tensor], config: Config, glance: bool, notes: list[str]
+    tensors: dict[str, Tensor], config: Config, dry_run: bool, notes: list[str]
 ) -> None:
-    embedding = embedding_name(config)
+    embedding = config.embedding_name
     if not config.tied and HEAD not in tensors and embedding in tensors:
         raise config.error("tie_word_embeddings", f"but the weights have no {HEAD}")
     if not config.tied or HEAD not in tensors:
         return
     if embedding not in tensors:
         tensors[embedding] = tensors.pop(HEAD)
-    elif _same_values(tensors[embedding], tensors[HEAD], glance):
+    elif _same_values(tensors[embedding], tensors[HEAD], dry_run):
         del tensors[HEAD]
     else:
         notes.append(f"tie_word_embeddings is true, but {HEAD} differs; it is kept as the head")
 
 
 def _adapt(
-    base: dict[str, Tensor], config: Config, adapter: Folder, glance: bool, notes: list[str]
+    base: dict[str, Tensor], config: Config, adapter: Folder, dry_run: bool, notes: list[str]
 ) -> tuple[dict[str, Tensor], Config]:
-    embedding = embedding_name(config)
-    tensors, config = lora.merge(base, config, adapter, (embedding, HEAD), glance, notes)
+    embedding = config.embedding_name
+    tensors, config = lora.merge(base, config, adapter, HEAD, dry_run, notes)
     if HEAD in tensors and HEAD not in base:
-        if _same_values(tensors[embedding], tensors[HEAD], glance):
+        if _same_values(tensors[embedding], tensors[HEAD], dry_run):
             del tensors[HEAD]
         else:
             config.untied_by_adapter = True
@@ -106,11 +103,10 @@ def _adapt(
     return tensors, config
 
 
-def load_source(
-    folder: Folder, adapter: StrPath | None = None, stream: bool = False, glance: bool = False
+def load_weights(
+    folder: Folder, config: Config, adapter: StrPath | None, stream: bool, dry_run: bool
 ) -> Source:
-    """With `glance`, a head stored beside tied embeddings is compared at its ends only."""
-    config = read_config(folder)
+    """In a dry run, a head stored beside tied embeddings is compared at its ends only."""
     extra = open_folder(adapter, stream) if adapter is not None else None
     if lora.CONFIG in folder and extra is None:
         raise lora.unmerged(folder)
@@ -121,10 +117,10 @@ def load_source(
     lora.refuse_wrapped_layers(weights)
     tensors = _plain_names(weights.tensors, config, notes)
     purpose.refuse_classifier(tensors)
-    tensors = quantized.decode_all(zeros.watch_all(tensors, config.model_type), config, folder)
-    _settle_head(tensors, config, glance, notes)
+    tensors = quantized.decode_all(zeros.watch_all(tensors, config), config, folder)
+    _settle_head(tensors, config, dry_run, notes)
     base = tensors
     if extra is not None:
-        tensors, config = _adapt(tensors, config, extra, glance, notes)
+        tensors, config = _adapt(tensors, config, extra, dry_run, notes)
         paths += extra.paths()
     return Source(folder, config, tensors, base, extra, paths, notes)

@@ -193,7 +193,7 @@ def _read_contents(
     for stored, tensor in safetensors.read_file(folder.open(WEIGHTS)).tensors.items():
         match = _PART.fullmatch(stored)
         own_name = f"{match['module']}.weight" if match else _WHOLE.sub(".", stored)
-        name = names.canonical(own_name, config.model_type)
+        name = names.canonical(own_name, config)
         if (names.other_part(name) and config.wrapper) or ".original_module." in stored:
             continue
         if name not in weights or not is_float(tensor.dtype):
@@ -207,7 +207,7 @@ def _read_contents(
             )
         else:
             found.whole[name] = tensor
-    found.whole = zeros.watch_all(found.whole, config.model_type)
+    found.whole = zeros.watch_all(found.whole, config)
     return found
 
 
@@ -225,22 +225,12 @@ def _share_between_ends(found: _Contents, settings: Settings, embedding: str, he
         found.modules.setdefault(head, found.modules[embedding])
 
 
-def _refuse_unscaled_embedding(settings: Settings, config: Config) -> None:
-    """PEFT began to apply the embedding's scale, and to record its version, in 0.18."""
-    if config.model_type == "gemma3_text" and not settings.has("peft_version"):
-        raise GGToolsError(
-            "the adapter changes Gemma 3's embedding and comes from PEFT before 0.18, which "
-            "scaled that change differently from later versions. To merge it as they do, add "
-            f'"peft_version": "0.18.0" to {CONFIG}'
-        )
-
-
 def _differs(new: Tensor, old: Tensor) -> bool:
     if new is old or new.shape != old.shape:
         return new is not old
     if isinstance(new, _Merged) and new.lengths is None:
-        idle = not (new.left.values().any() and new.right.values().any())
-        if idle:  # Saves reading the whole base model to refuse an untrained adapter.
+        is_untrained = not (new.left.values().any() and new.right.values().any())
+        if is_untrained:  # Saves reading the whole base model to refuse an untrained adapter.
             return _differs(new.base, old)
     for rows in old.chunks():
         before = old.values(*rows)
@@ -249,31 +239,25 @@ def _differs(new: Tensor, old: Tensor) -> bool:
     return False
 
 
-def _with_vocabulary(config: Config, size: int) -> Config:
-    change: dict[str, object] = {"vocab_size": size}
-    if config.wrapper:
-        change = {"text_config": {**config.outer.section("text_config").values, **change}}
-    return Config({**config.outer.values, **change})
-
-
 def merge(
     base: dict[str, Tensor],
     config: Config,
     folder: Folder,
-    ends: tuple[str, str],
-    glance: bool,
+    head: str,
+    dry_run: bool,
     notes: list[str],
 ) -> tuple[dict[str, Tensor], Config]:
     """The merged weights, and the settings with any change in vocabulary size.
 
-    `ends` names the embedding and the head. The result has both if the adapter touches either.
-    With `glance`, no weights are read to see whether the adapter changes them.
+    `head` is the head's name. The result has it and the embedding, if the adapter touches either.
+    In a dry run, no weights are read to see whether the adapter changes them.
     """
-    embedding, head = ends
+    embedding = config.embedding_name
+    ends = embedding, head
     settings = read_settings(folder, notes)
     found = _read_contents(folder, settings, config, {*base, head})
     if embedding in found.parts:
-        _refuse_unscaled_embedding(settings, config)
+        config.check_embedding_adapter(settings)
     if head not in base and embedding in base and any(end in found.modules for end in ends):
         base = base | {head: base[embedding]}
         _share_between_ends(found, settings, embedding, head)
@@ -286,13 +270,13 @@ def merge(
         if tokens := parts.pop(_TOKENS, None):
             tensors[name] = _replace_tokens(tensors[name], module, tokens, settings)
         if parts:
-            conv1d = config.model_type == "gpt2" and name.startswith("transformer.h.")
+            conv1d = config.is_stored_transposed(name)
             _merge_module(tensors, name.removesuffix(".weight"), module, parts, settings, conv1d)
 
     touched = sorted(found.modules, key=lambda name: base[name].count)
-    if not any(glance or _differs(tensors[name], base[name]) for name in touched):
+    if not any(dry_run or _differs(tensors[name], base[name]) for name in touched):
         cause = "it was saved untrained" if touched else f"{WEIGHTS} has no tensors for it"
         raise GGToolsError(f"the adapter {folder} changes nothing in the text model: {cause}")
-    if embedding in tensors and tensors[embedding].rows != config.vocab:
-        config = _with_vocabulary(config, tensors[embedding].rows)
+    if embedding in tensors and tensors[embedding].rows != config.vocab_size:
+        config = config.with_vocab_size(tensors[embedding].rows)
     return tensors, config

@@ -2,6 +2,8 @@
 
 import re
 
+from ggtools.source.config import Config
+
 _WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIXES = re.compile(r"^((module|base_model|language_model|model|transformer)\.)+")
 _BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.attn\.(masked_)?bias$")
@@ -11,16 +13,12 @@ _OTHER_PARTS = re.compile(
 )
 
 
-def root(model_type: str) -> str:
-    return "transformer." if model_type == "gpt2" else "model."
-
-
-def canonical(name: str, model_type: str) -> str:
+def canonical(name: str, config: Config) -> str:
     """The name in the family's plain causal language model."""
     bare = _PREFIXES.sub("", _WRAPPING.sub("", name))
-    if model_type == "mixtral":  # transformers 5 renamed the module.
-        bare = bare.replace(".mlp.", ".block_sparse_moe.")
-    return bare if bare.startswith("lm_head.") else root(model_type) + bare
+    for new, released in config.renamed_modules.items():
+        bare = bare.replace(f".{new}.", f".{released}.")
+    return bare if bare.startswith("lm_head.") else config.root + bare
 
 
 def is_buffer(name: str) -> bool:

@@ -8,7 +8,6 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.formats.folder import Folder
 from ggtools.jsontext import parse_json
 from ggtools.source.config import Config, class_stem
-from ggtools.source.defaults import MODEL_TYPES
 from ggtools.source.settings import Settings
 
 MODULES = "modules.json"
@@ -38,8 +37,9 @@ def _own_code(config: Config) -> list[str]:
     loader = next(filter(table.has, _LOADERS), None)
     if loader is None:
         return []
-    known = MODEL_TYPES[config.model_type].architecture
-    if class_stem(table.word(loader).rpartition(".")[2]) not in (class_stem(known), config.wrapper):
+    known = config.class_name
+    stems = class_stem(known), config.wrapper and config.wrapper.model_type
+    if class_stem(table.word(loader).rpartition(".")[2]) not in stems:
         raise table.error(
             loader,
             "code of the model's own, which is never run and may compute anything. "

@@ -1,6 +1,7 @@
-"""Rotary position settings, with transformers' defaults filled in."""
+"""Rotary position settings, with the defaults of transformers' modeling_rope_utils.py."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,12 +54,12 @@ def _listed(stated: Settings, key: str, pairs: int) -> tuple[float, ...]:
 
 
 def read_rope(
-    stated: Settings, model: Settings, theta: float, head_size: int, legacy_names: bool
+    stated: Settings, model: Settings, theta: float, head_size: int, aliases: Mapping[str, str]
 ) -> RopeSettings:
-    """`legacy_names`: Phi-3 called longrope "su" and then "yarn"."""
+    """`stated` is the section of RoPE settings, and `model` holds the rest of config.json."""
     kind_key = "rope_type" if stated.has("rope_type") else "type"
     kind = stated.word(kind_key, "default")
-    kind = "longrope" if legacy_names and kind in ("su", "yarn") else kind
+    kind = aliases.get(kind, kind)
     if kind not in KINDS:
         raise stated.error(kind_key, f"which is not a known kind of RoPE ({', '.join(KINDS)})")
     theta = stated.real("rope_theta", theta)

@@ -1,7 +1,7 @@
 """Finds the zeros that a stopped download leaves in a file of the right size, as rows are read.
 
-Models hold zeros of their own: biases, Gemma's norms, padded or pruned rows, and layers that
-were added to do nothing. Those fill whole rows. A hole begins and ends anywhere.
+Models hold zeros of their own: biases, norms that are stored less one, padded or pruned rows, and
+layers that were added to do nothing. Those fill whole rows. A hole begins and ends anywhere.
 """
 
 from collections.abc import Mapping
@@ -11,10 +11,9 @@ import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.quant.codec import Rows
+from ggtools.source.config import Config
 from ggtools.tensors import Stored, Tensor
 
-_NORMS_LESS_ONE = ("gemma", "gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
-_NORMS = ("norm.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight")
 _OFTEN_ZERO = ("bias", "qzeros", "zero_point")
 _LAYER_OUTPUTS = ("self_attn.o_proj", "mlp.down_proj")
 _PROBE_BYTES = 8
@@ -98,9 +97,9 @@ def _other_output(name: str) -> str:
     return ""
 
 
-def watch_all(tensors: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:
+def watch_all(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """The same tensors, with a watch on those that no model leaves at zero."""
-    norms = () if model_type in _NORMS_LESS_ONE else _NORMS
+    norms = () if config.norm_offset else config.norm_names
     result = dict(tensors)
     for name, tensor in tensors.items():
         if (tensor.rows > 1 and not name.endswith(_OFTEN_ZERO)) or name.endswith(norms):

@@ -5,12 +5,12 @@ import shutil
 
 import numpy as np
 
-from ggtools.conversion.translate import draw
 from ggtools.dtypes import BF16, DTYPES, F16, F32
+from ggtools.families.common.convert import blueprint_of
+from ggtools.families.loading import parse_config
 from ggtools.pipeline.execute import Workers, write
 from ggtools.pipeline.plan import Entry, lay_out_parts
 from ggtools.quant.codec import encode
-from ggtools.source.config import Config
 from ggtools.tensors import InMemory, Placeholder, Tensor
 
 _RANDOM = np.random.default_rng(0)
@@ -95,7 +95,7 @@ PACKINGS = {
 
 
 def weights(config, packing=None):
-    blueprint = draw(Config(config), not Config(config).tied)
+    blueprint = blueprint_of(parse_config(config), not parse_config(config).tied)
     planned = {rule.target: Placeholder(rule.shape, F32) for rule in blueprint.rules}
     tensors = {}
     for name, tensor in (

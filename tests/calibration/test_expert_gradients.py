@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from ggtools.calibration.gradients import Tracing, back
-from ggtools.model import from_hf
+from ggtools.families.common.source import decoder_of
+from ggtools.families.loading import load_source
 from ggtools.model.parts import Experts
 from ggtools.model.run import Run, computing
 from ggtools.runnable import open_runnable
-from ggtools.source.loading import load_source, open_folder
+from ggtools.source.loading import open_folder
 from tests.support import oracles
 
 IDS = np.zeros((2, 12), int)
@@ -29,7 +30,7 @@ def test_gradients_at_the_input_and_of_each_expert_are_autograds(tiny, case):
     (output[0] if isinstance(output, tuple) else output).backward(torch.tensor(G))
 
     source = load_source(open_folder(tiny(case)))
-    builder = from_hf.BUILDERS[source.config.model_type](source.config, source.tensors)
+    builder = decoder_of(source.config, source.tensors)
     downs = np.zeros(theirs.experts.down_proj.shape, "f4")
 
     def record(weight, inputs, at_outputs, _):

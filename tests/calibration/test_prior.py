@@ -10,7 +10,7 @@ import ggtools
 from ggtools.calibration.prior import from_norms
 from ggtools.conversion.choose import quantizable
 from ggtools.conversion.translate import open_model
-from ggtools.model import from_gguf
+from ggtools.families.common.runtime import build_from_gguf
 from ggtools.model.parts import Norm
 from ggtools.model.run import Run, computing
 from tests.support.families import CASES
@@ -33,7 +33,7 @@ def trace(checkpoint, monkeypatch):
             if out.shape[1] == x.shape[1] and (out == x[0]).all(axis=1).any():
                 found[weight.name] = norm, out
 
-    model = from_gguf.build(checkpoint)
+    model = build_from_gguf(checkpoint)
     run = Run(np.arange(3, 67)[None], 1, observer=observe)
     with monkeypatch.context() as patch, computing():
         patch.setattr(Norm, "__call__", recording)

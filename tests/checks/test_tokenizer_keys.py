@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 import ggtools
 from ggtools.checks.tokens import HARD_TEXTS, TokenCheck
 from ggtools.formats.header import Header, UnloadableError
-from ggtools.formats.keys import demanded_type
+from ggtools.formats.key_types import demanded_type
 from ggtools.runnable import open_runnable
 from ggtools.tokenizer.runtime import RuntimeTokenizer
 from tests.support import oracles

@@ -195,10 +195,10 @@ def test_a_setting_that_was_silently_dropped_fails(sample, out):
 
 
 def test_a_file_that_fails_never_gets_its_name(sample, out, monkeypatch):
-    from ggtools.arch.rules import SAME
+    from ggtools.families.common.rules import SAME
 
     out.write_text("earlier")
-    monkeypatch.setattr("ggtools.arch.decoder.pair_halves", lambda _: SAME)
+    monkeypatch.setattr("ggtools.families.common.layer.pair_halves", lambda _: SAME)
     result = cli("convert", sample, out, "--quant", "q4_k", "--verify", "--force")
     assert result.status == 1
     assert "attn_q.weight" in result.out

@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ggtools
-from ggtools.source.config import Config
-from ggtools.source.defaults import MODEL_TYPES, SPELLINGS
+from ggtools.families.loading import config_classes, parse_config
 from tests.support import oracles
 from tests.support.families import CASES, USES_GELU, WRAPPED, save_model
 from tests.support.files import Broken, change_json
@@ -132,21 +131,21 @@ def test_the_rope_spelling_of_transformers_4_gives_the_same_file(tiny, case, tmp
     assert not (difference.changed or difference.added or difference.removed)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", config_classes())
 def test_defaults_are_those_of_transformers(model_type):
     theirs = oracles.library("transformers").AutoConfig.for_model(model_type)
-    ours = Config({"model_type": model_type})
-    spelled = Config(json.loads(theirs.to_json_string(use_diff=False)))
-    for key, value in MODEL_TYPES[model_type].defaults.items():
-        stated = theirs.to_dict().get(SPELLINGS.get(model_type, {}).get(key, key))
+    ours = parse_config({"model_type": model_type})
+    spelled = parse_config(json.loads(theirs.to_json_string(use_diff=False)))
+    for key, value in ours.defaults.items():
+        stated = theirs.to_dict().get(ours.spelling(key))
         if None not in (value, stated) and key != "rope_parameters":
             assert value == stated, key
     assert ours.layer_types == spelled.layer_types
-    for layer in range(ours.layers):
+    for layer in range(ours.num_layers):
         facts = [
             (
                 c.head_size(layer),
-                c.kv_heads(layer),
+                c.num_kv_heads(layer),
                 c.window(layer),
                 r.kind,
                 r.theta,

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ggtools
-from ggtools.source.loading import load_source, open_folder
+from ggtools.families.loading import load_source
+from ggtools.source.loading import open_folder
 from tests.support import oracles
 from tests.support.families import save_model
 from tests.support.files import assert_refused, change_json, cli

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import ggtools
+from ggtools.families.loading import load_source
 from ggtools.files import LocalFile
-from ggtools.source.loading import load_source, open_folder
+from ggtools.source.loading import open_folder
 from tests.benchmark import synthetic
 from tests.support.files import assert_refused, change_weights, cli
 

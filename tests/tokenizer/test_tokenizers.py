@@ -11,9 +11,9 @@ from tokenizers import AddedToken, Tokenizer
 import ggtools
 from ggtools.chat import turns
 from ggtools.checks.tokens import HARD_TEXTS
+from ggtools.families.loading import read_config
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate
-from ggtools.source.loading import read_config
 from ggtools.tokenizer.runtime import RuntimeTokenizer
 from ggtools.tokenizer.source import SourceEncoder, read_tokenizer
 from tests.support import oracles

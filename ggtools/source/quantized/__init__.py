@@ -31,10 +31,14 @@ _UNDECODABLE = {
 """Settings of GPTQModel's (gptqmodel/quantization/config.py) that leave no mark on the tensors."""
 _GPTQ_SETTINGS = "quantize_config.json"
 _SIGNS_OF = {
-    "qweight": "GPTQ or AWQ", "weight_scale_inv": "FP8", "weight_scale": "compressed-tensors",
-    "weight_packed": "compressed-tensors", "absmax": "bitsandbytes", "SCB": "bitsandbytes",
+    "qweight": "GPTQ or AWQ",
+    "weight_scale_inv": "FP8",
+    "weight_scale": "compressed-tensors",
+    "weight_packed": "compressed-tensors",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
     "down_proj_blocks": "MXFP4",
-}  # fmt: skip
+}
 _ACTIVATION_SCALES = re.compile(
     r"(activation|input|output|\.[qkv]|\.kv)_(scale|scale_ub|zero_point)$"
 )
@@ -43,10 +47,7 @@ _ACTIVATION_SCALES = re.compile(
 def _drop_blank_biases(tensors: dict[str, Tensor], config: Config) -> None:
     """AutoGPTQ saves a bias of zeros for every layer, even in models that have none."""
     for name in [name for name in tensors if name.endswith("_proj.bias")]:
-        is_attention = ".self_attn." in name
-        expected = config.flag("attention_bias" if is_attention else "mlp_bias")
-        expected |= config.model_type == "qwen2" and is_attention and ".o_proj." not in name
-        if not expected and not tensors[name].values().any():
+        if not config.has_bias(name) and not tensors[name].values().any():
             del tensors[name]
 
 
@@ -68,7 +69,8 @@ def _read_settings(tensors: dict[str, Tensor], config: Config, folder: Folder) -
 
 def decode_all(stored: dict[str, Tensor], config: Config, folder: Folder) -> dict[str, Tensor]:
     """Replace each group of quantized tensors by the weight it stands for. Nothing is just cast."""
-    settings, tensors = _read_settings(stored, config, folder), stored
+    settings = _read_settings(stored, config, folder)
+    tensors = stored
     explanation = "config.json has no quantization_config"
     if settings.values:
         explanation = "quantization_config does not cover it"

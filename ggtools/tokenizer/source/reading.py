@@ -133,9 +133,9 @@ def _read_generation(tokenizer: SourceTokenizer, folder: Folder, config: Config)
     # Older config.json files list every default, so only do_sample shows a choice there.
     if _GENERATION not in folder and model.values.get("do_sample") is True:
         generation = model
-    tokenizer.sampling = read_sampling(generation, config.context, tokenizer.notes)
+    tokenizer.sampling = read_sampling(generation, config.context_length, tokenizer.notes)
     barred = generation.items("suppress_tokens", int)
-    tokenizer.suppressed = sorted({index for index in barred if 0 <= index < config.vocab})
+    tokenizer.suppressed = sorted({index for index in barred if 0 <= index < config.vocab_size})
 
 
 def _read_stops(tokenizer: SourceTokenizer, generation: Settings, model: Settings) -> None:
@@ -248,21 +248,6 @@ def _correct_rules(tokenizer: SourceTokenizer, config: Settings, classes: Tokeni
         )
 
 
-def _classes(model: Config) -> TokenizerClasses:
-    name = model.model_type
-    qwens = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
-    if (model.wrapper or name) in ("mistral", "mistral3", "ministral3"):
-        return TokenizerClasses(fix_mistral_regex=True)
-    if name.startswith("qwen3_5"):
-        actual = qwens[1] if model.wrapper or name != "qwen3_5_text" else ""
-        return TokenizerClasses(qwens[1], actual, qwens)
-    if name.startswith("qwen"):
-        return TokenizerClasses(qwens[0], "", qwens, qwens[0] if name == "qwen2" else "")
-    if name == "llama":
-        return TokenizerClasses(heeded=("LlamaTokenizer", *qwens))
-    return TokenizerClasses("GPT2Tokenizer" if name == "gpt2" else "")
-
-
 def read_tokenizer(
     model_folder: Folder, model: Config, adapter: Folder | None = None
 ) -> SourceTokenizer:
@@ -276,7 +261,7 @@ def read_tokenizer(
     if adapter and folder is not adapter:
         values |= adapter.json("tokenizer_config.json")
     config = Settings(values, "tokenizer_config.json")
-    classes = _classes(model)
+    classes = (model.wrapper and model.wrapper.tokenizer_classes) or model.tokenizer_classes
     tokenizer = SourceTokenizer(read_pieces(folder, config, classes))
     _read_added(tokenizer, folder, config)
     _read_roles(tokenizer, _named_tokens(folder, config))

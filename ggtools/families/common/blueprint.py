@@ -1,0 +1,69 @@
+"""Everything that a GGUF file of one model holds, worked out from config.json alone."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ggtools.errors import GGToolsError, listing
+from ggtools.families.common.rules import SAME, Pool, Rule, Transform
+from ggtools.formats.checkpoint import Metadata, plain
+from ggtools.formats.key_types import model_value
+from ggtools.source.config import Config
+from ggtools.tensors import Shape, Tensor
+
+
+class Blueprint:
+    architecture: ClassVar[str]
+    """llama.cpp's name, as in general.architecture."""
+
+    def __init__(self, config: Config, has_head: bool) -> None:
+        self.config = config
+        self.has_head = has_head
+        """Whether the source has an output matrix apart from its embedding."""
+        self.keys: Metadata = {}
+        self.rules: list[Rule] = []
+        self.constants: dict[str, Tensor] = {}
+        """Tensors that come from the settings."""
+        self.ignored: set[str] = set()
+        """Names, in either format, of tensors that nothing reads but released checkpoints hold."""
+        self.notes: list[str] = []
+        self.inexpressible: set[str] = set()
+        """Keys of config.json that no GGUF key carries. Export gets them back from our own key."""
+
+    def __contains__(self, key: str) -> bool:
+        return f"{self.architecture}.{key}" in self.keys
+
+    def set_key(self, key: str, value: float | str | Sequence[int]) -> None:
+        """Add a key under the architecture's prefix, in the type that llama.cpp demands."""
+        self.keys[f"{self.architecture}.{key}"] = model_value(key, value)
+
+    def add(self, source: str, target: str, shape: Shape, transform: Transform = SAME) -> None:
+        self.rules.append(Rule(source, target, shape, transform))
+
+    def refusal(self, key: str, needed: str) -> GGToolsError:
+        return self.config.error(key, f"but llama.cpp's {self.architecture} {needed}")
+
+    def forbid(self, *keys: str) -> None:
+        """Refuse features that the runtime lacks, if they are switched on."""
+        for key in keys:
+            if self.config.values.get(key):
+                raise self.refusal(key, "has no such feature")
+
+    def cap_context(self, limit: int, reason: str) -> None:
+        """Declare no more context than that for which the file is exact."""
+        declared = plain(self.keys[f"{self.architecture}.context_length"])
+        self.set_key("context_length", min(limit, declared))
+        self.inexpressible.add("max_position_embeddings")
+        self.notes.append(f"context capped to {limit:,} tokens: llama.cpp {reason}")
+
+    def assemble(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The GGUF tensors. Each source tensor must be used, and have its expected shape."""
+        pool = Pool(source)
+        gathered = {rule.target: rule.gather(pool) for rule in self.rules}
+        problems = []
+        if pool.missing:
+            problems.append(f"missing tensors: {listing(dict.fromkeys(pool.missing))}")
+        if unexpected := [name for name in pool.unused if name not in self.ignored]:
+            problems.append(f"unexpected tensors: {listing(unexpected)}")
+        if problems:
+            raise GGToolsError(f"the weights do not match config.json; {'; '.join(problems)}")
+        return self.constants | {name: tensor for name, tensor in gathered.items() if tensor}

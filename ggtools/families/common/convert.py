@@ -1,0 +1,198 @@
+"""How a plain decoder maps to GGUF and back, in steps that each family replaces.
+
+The verifier never imports this, so a mistake here cannot hide from it.
+"""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from ggtools import families
+from ggtools.families.common.blueprint import Blueprint
+from ggtools.families.common.layer import PRE_NORMS, Layer
+from ggtools.families.common.rope import RopeSupport, add_rope, restore_scaling
+from ggtools.families.common.rules import SAME, Transform
+from ggtools.formats.header import Header
+from ggtools.source.config import FULL, SLIDING, Config
+from ggtools.source.loading import HEAD
+
+
+class Converter(Blueprint):
+    """Fills itself with a family's keys and rules, or refuses settings that llama.cpp lacks."""
+
+    model_type: ClassVar[str]
+    layers_name: ClassVar[str] = "model.layers"
+    activation: ClassVar[str] = "silu"
+    norm_transform: ClassVar[Transform] = SAME
+    rope: ClassVar[RopeSupport] = RopeSupport()
+    permutes: ClassVar[bool] = False
+    """Whether llama.cpp rotates adjacent pairs: LLAMA_ROPE_TYPE_NORM in src/llama-model.cpp."""
+    any_head_size: ClassVar[bool] = True
+    """If not, llama.cpp takes it to be hidden_size / num_attention_heads."""
+    has_window: ClassVar[bool] = False
+    """If not, the context is capped to the source's sliding window."""
+    requires_head: ClassVar[bool] = False
+    """Whether a tied head must be written out."""
+
+    def __init__(self, config: Config, has_head: bool) -> None:
+        super().__init__(config, has_head)
+        self.check()
+        self.add_keys()
+        self.add_ends()
+        for index in range(config.num_layers):
+            self.add_layer(Layer(self, index, self.layers_name))
+
+    # Settings to keys
+
+    def check(self) -> None:
+        if self.config.activation != self.activation:
+            raise self.refusal("hidden_act", f"always uses {self.activation}")
+        if key := self.config.bidirectional_key:
+            raise self.refusal(key, "is always causal")
+
+    def feed_forward_length(self) -> int | list[int]:
+        return self.config.intermediate_size
+
+    def add_keys(self) -> None:
+        config = self.config
+        self.set_key("block_count", config.num_layers)
+        self.set_key("context_length", config.context_length)
+        self.set_key("embedding_length", config.hidden_size)
+        self.set_key("feed_forward_length", self.feed_forward_length())
+        self.set_key("attention.head_count", config.num_heads)
+        self.set_key("vocab_size", config.vocab_size)
+        self.add_attention_keys()
+
+    def add_attention_keys(self) -> None:
+        """Sizes and RoPE of the full-attention layers."""
+        config = self.config
+        layer = config.layer_types.index(FULL) if FULL in config.layer_types else 0
+        size = config.head_size(layer)
+        if not self.any_head_size and size * config.num_heads != config.hidden_size:
+            raise self.refusal("head_dim", "needs heads of hidden_size / num_attention_heads")
+        self.set_key("attention.head_count_kv", config.num_kv_heads(layer))
+        self.set_key("attention.key_length", size)
+        self.set_key("attention.value_length", size)
+        self.set_key("attention.layer_norm_rms_epsilon", config.epsilon)
+        add_rope(self, self.rope, config.rope_of(FULL, size), size)
+        if SLIDING in config.layer_types and not self.has_window:
+            self._cap_to_window()
+
+    def _cap_to_window(self) -> None:
+        keys = "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"
+        self.inexpressible.update(keys)
+        window = self.config.count("sliding_window")
+        if window < self.config.context_length:
+            self.cap_context(window, "ignores this model's sliding_window")
+
+    def full_attention_period(self) -> int:
+        """Every how many layers one has full attention."""
+        types = self.config.layer_types
+        period = types.index(FULL) + 1 if FULL in types else len(types) + 1
+        if any((kind == FULL) != ((i + 1) % period == 0) for i, kind in enumerate(types)):
+            raise self.refusal("layer_types", "needs full attention at a fixed interval")
+        return period
+
+    def add_expert_keys(self, size: int | None = None) -> None:
+        self.set_key("expert_count", self.config.num_experts)
+        self.set_key("expert_used_count", self.config.num_experts_used)
+        if size:
+            self.set_key("expert_feed_forward_length", size)
+
+    # Tensor rules
+
+    def add_ends(self) -> None:
+        """The embedding, the last norm and the head."""
+        config = self.config
+        shape = config.vocab_size, config.hidden_size
+        self.add(config.embedding_name, "token_embd.weight", shape)
+        self.add_final_norm()
+        if self.has_head or self.requires_head:
+            self.add(HEAD if self.has_head else config.embedding_name, "output.weight", shape)
+
+    def add_final_norm(self) -> None:
+        shape = (self.config.hidden_size,)
+        self.add("model.norm.weight", "output_norm.weight", shape, self.norm_transform)
+
+    def add_layer(self, layer: Layer) -> None:
+        self.add_norms(layer)
+        self.add_mixer(layer)
+        self.add_feed_forward(layer)
+
+    def add_norms(self, layer: Layer) -> None:
+        layer.norms(PRE_NORMS, self.norm_transform)
+
+    def add_mixer(self, layer: Layer) -> None:
+        """Attention, or whatever else mixes tokens in this kind of layer."""
+        layer.attention(self.permutes)
+
+    def add_feed_forward(self, layer: Layer) -> None:
+        layer.feed_forward()
+
+    # The way back. The rules run both ways, so only the keys need one.
+
+    @classmethod
+    def claims(cls, header: Header) -> bool:
+        """Whether a file of this architecture can be of this family, where several share one."""
+        return True
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        """config.json's values, in a spelling that transformers 4 and 5 both read."""
+        values = restore_sizes(header)
+        heads = max(values["num_attention_heads"], 1)
+        head_size = header.count("attention.key_length", values["hidden_size"] // heads)
+        values |= {
+            "num_key_value_heads": header.per_layer("attention.head_count_kv", heads)[0],
+            "head_dim": head_size,
+            "rms_norm_eps": header.real("attention.layer_norm_rms_epsilon"),
+            **cls.restore_rope(header),
+            "attention_bias": "blk.0.attn_q.bias" in header.tensors,
+        }
+        if "blk.0.ffn_up.bias" in header.tensors:
+            values["mlp_bias"] = True
+        if (rotated := header.count("rope.dimension_count", head_size)) != head_size:
+            values["partial_rotary_factor"] = rotated / max(head_size, 1)
+        if header.count("expert_count", 0):
+            values["num_local_experts"] = header.count("expert_count")
+            values["num_experts_per_tok"] = header.count("expert_used_count")
+        return values
+
+    @classmethod
+    def restore_rope(cls, header: Header) -> dict[str, Any]:
+        return {
+            "rope_theta": header.real("rope.freq_base", 1e4),
+            "rope_scaling": restore_scaling(header, cls.rope),
+        }
+
+    @classmethod
+    def is_70b(cls, header: Header) -> bool:
+        """Whether llama.cpp calls such a file of 80 layers LLM_TYPE_70B. Its mixes favour those."""
+        return False
+
+
+def restore_sizes(header: Header) -> dict[str, Any]:
+    if "token_embd.weight" not in header.tensors:
+        problem = "names a model, but token_embd.weight is missing"
+        raise header.error("general.architecture", problem)
+    values = {
+        "vocab_size": header.tensors["token_embd.weight"].rows,
+        "hidden_size": header.count("embedding_length"),
+        "num_hidden_layers": header.layers,
+        "num_attention_heads": header.per_layer("attention.head_count")[0],
+        "max_position_embeddings": header.count("context_length"),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+    }
+    if "feed_forward_length" in header:
+        values["intermediate_size"] = header.per_layer("feed_forward_length")[0]
+    return values
+
+
+def blueprint_of(config: Config, has_head: bool) -> Blueprint:
+    converter = families.find("convert", Converter, config.model_type)
+    assert converter, f"no convert.py has the model_type {config.model_type}"
+    return converter(config, has_head)
+
+
+def converters_of(architecture: str) -> Iterator[type[Converter]]:
+    known = families.registered("convert", Converter, architecture)
+    return (each for each in known if each.architecture == architecture)

@@ -1,0 +1,215 @@
+"""A plain decoder as transformers runs it, in pieces that each family replaces.
+
+It follows models/llama/modeling_llama.py, and reads config.json and the source's own tensor names.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from ggtools import families
+from ggtools.errors import GGToolsError
+from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
+from ggtools.model.network import DYNAMIC_ROPE, LanguageHead, Model, TokenInputs
+from ggtools.model.parts import (
+    ACTIVATIONS,
+    Experts,
+    FeedForward,
+    Linear,
+    Norm,
+    Part,
+    Residual,
+    chain,
+)
+from ggtools.model.run import Weight
+from ggtools.source.config import Config
+from ggtools.source.loading import HEAD
+from ggtools.source.rope import RopeSettings
+from ggtools.tensors import Stacked, Tensor, shifted
+
+
+def _yarn(rope: RopeSettings) -> Rope:
+    """_compute_yarn_parameters in modeling_rope_utils.py."""
+    settings = rope.theta, rope.dimensions // 2, rope.factor, rope.original_context, rope.betas
+    rounded = tuple(yarn_divisors(*settings))
+    if rope.stated.flag("truncate", True):
+        return Rope(rope.theta, rounded, rope.magnitude)
+    exact = tuple(yarn_divisors(*settings, rounded=False))
+    return Rope(rope.theta, exact, rope.magnitude, rounded_scaling=rounded)
+
+
+class Decoder:
+    model_type: ClassVar[str]
+    layers_name: ClassVar[str] = "model.layers"
+    final_norm_name: ClassVar[str] = "model.norm"
+    head_norms: ClassVar[bool] = False
+    """Whether each head's queries and keys are normalized."""
+
+    def __init__(self, config: Config, tensors: dict[str, Tensor]) -> None:
+        self.config = config
+        self.tensors = tensors
+        self.hidden_size = config.hidden_size
+        self.caveats: set[str] = set()
+
+    # Tensors
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        if name not in self.tensors:
+            raise GGToolsError(f"the source has no tensor {name}")
+        if self.tensors[name].shape != shape:
+            found = list(self.tensors[name].shape)
+            raise GGToolsError(f"the source's {name} has shape {found}, not {list(shape)}")
+        return Weight(name, self.tensors[name])
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        bias = self.weight(f"{name}.bias", outputs) if f"{name}.bias" in self.tensors else None
+        return Linear(self.weight(f"{name}.weight", outputs, inputs), bias)
+
+    def norm(self, name: str, size: int = 0) -> Norm:
+        size = size or self.hidden_size
+        weight = self.weight(f"{name}.weight", size)
+        if offset := self.config.norm_offset:
+            weight = replace(weight, tensor=shifted(weight.tensor, offset))
+        return Norm(size, self.config.epsilon, weight)
+
+    # Attention
+
+    def rope(self, layer: int) -> Rope | None:
+        if not self.config.uses_rope(layer):
+            return None
+        rope = self.config.rope(layer)
+        if rope.kind == "yarn":
+            return _yarn(rope)
+        if rope.kind == "dynamic":
+            self.caveats.add(DYNAMIC_ROPE)
+        factor = rope.factor if rope.kind == "linear" else 1.0
+        divisors = rope.divisors or (factor,) * (rope.dimensions // 2)
+        if rope.long_divisors in ((), divisors):
+            return Rope(rope.theta, divisors, rope.magnitude)
+        return Rope(rope.theta, divisors, rope.magnitude, rope.long_divisors, rope.original_context)
+
+    def is_causal(self, layer: int) -> bool:
+        key = self.config.bidirectional_key
+        if key and self.config.window(layer):  # That window would reach both ways.
+            raise self.config.error(key, "which the verifier cannot compute in sliding layers")
+        return key is None
+
+    def projections(self, name: str, layer: int, q_size: int, kv_size: int) -> Projections:
+        return (
+            self.linear(f"{name}.q_proj", q_size, self.hidden_size),
+            self.linear(f"{name}.k_proj", kv_size, self.hidden_size),
+            self.linear(f"{name}.v_proj", kv_size, self.hidden_size),
+        )
+
+    def attention_output(self, name: str, q_size: int) -> Linear:
+        return self.linear(f"{name}.o_proj", self.hidden_size, q_size)
+
+    def attention(self, name: str, layer: int) -> Attention:
+        config = self.config
+        size = config.head_size(layer)
+        q_size = config.num_heads * size
+        query, key, value = self.projections(name, layer, q_size, config.num_kv_heads(layer) * size)
+        return Attention(
+            layer=layer,
+            query=query,
+            key=key,
+            value=value,
+            output=self.attention_output(name, q_size),
+            head_count=config.num_heads,
+            kv_head_count=config.num_kv_heads(layer),
+            head_size=size,
+            attention_scale=size**-0.5,
+            rope=self.rope(layer),
+            causal=self.is_causal(layer),
+            sliding_window=config.window(layer),
+            query_norm=self.norm(f"{name}.q_norm", size) if self.head_norms else None,
+            key_norm=self.norm(f"{name}.k_norm", size) if self.head_norms and key else None,
+        )
+
+    # Feed-forward layers
+
+    @property
+    def activation(self) -> str:
+        if self.config.activation not in ACTIVATIONS:
+            raise self.config.error("hidden_act", "which the verifier cannot compute")
+        return self.config.activation
+
+    def dense(self, name: str, size: int) -> FeedForward:
+        gate = self.linear(f"{name}.gate_proj", size, self.hidden_size)
+        up = self.linear(f"{name}.up_proj", size, self.hidden_size)
+        down = self.linear(f"{name}.down_proj", self.hidden_size, size)
+        return FeedForward(gate, up, down, self.activation)
+
+    def _stacked(self, name: str, module: str, *shape: int) -> Linear:
+        count = self.config.num_experts
+        parts = [self.weight(f"{name}.{e}.{module}.weight", *shape).tensor for e in range(count)]
+        return Linear(Weight(f"{name}.*.{module}.weight", Stacked(parts, (count, *shape))))
+
+    def expert_stack(
+        self, name: str, size: int, modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    ) -> FeedForward:
+        """Released checkpoints hold each expert apart; transformers 5 may save them fused."""
+        count = self.config.num_experts
+        for suffix in ("", ".weight"):
+            if f"{name}.gate_up_proj{suffix}" in self.tensors:
+                both = self.weight(
+                    f"{name}.gate_up_proj{suffix}", count, 2 * size, self.hidden_size
+                )
+                gate, up = Linear(both).unzip(size)
+                down = self.weight(f"{name}.down_proj{suffix}", count, self.hidden_size, size)
+                return FeedForward(gate, up, Linear(down), self.activation)
+        return FeedForward(
+            self._stacked(name, modules[0], size, self.hidden_size),
+            self._stacked(name, modules[1], size, self.hidden_size),
+            self._stacked(name, modules[2], self.hidden_size, size),
+            self.activation,
+        )
+
+    def experts(self, name: str, stack: FeedForward, router: str = "gate") -> Experts:
+        scores = self.linear(f"{name}.{router}", self.config.num_experts, self.hidden_size)
+        return Experts(scores, stack, self.config.num_experts_used)
+
+    # A layer
+
+    def mixer(self, name: str, layer: int) -> Part:
+        """Attention, or whatever else mixes tokens in this kind of layer."""
+        return self.attention(f"{name}.self_attn", layer)
+
+    def feed_forward(self, name: str, layer: int) -> Part:
+        return self.dense(f"{name}.mlp", self.config.intermediate_size)
+
+    def branches(self, name: str, layer: int) -> list[Part]:
+        """What each of a layer's residual connections goes around."""
+        return [
+            chain(self.norm(f"{name}.input_layernorm"), self.mixer(name, layer)),
+            chain(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, layer)),
+        ]
+
+    def layer(self, name: str, layer: int) -> Part:
+        return chain(*map(Residual, self.branches(name, layer)))
+
+    # The model
+
+    def inputs(self) -> TokenInputs:
+        config = self.config
+        return TokenInputs(self.weight(config.embedding_name, config.vocab_size, self.hidden_size))
+
+    def head(self) -> LanguageHead:
+        name = HEAD if HEAD in self.tensors else self.config.embedding_name
+        weight = self.weight(name, self.config.vocab_size, self.hidden_size)
+        return LanguageHead(self.norm(self.final_norm_name), Linear(weight))
+
+    def model(self) -> Model:
+        config = self.config
+        inputs = self.inputs()
+        layers = tuple(self.layer(f"{self.layers_name}.{i}", i) for i in range(config.num_layers))
+        return Model(inputs, layers, self.head(), config.context_length, frozenset(self.caveats))
+
+
+def decoder_of(config: Config, tensors: dict[str, Tensor]) -> Decoder:
+    decoder = families.find("source", Decoder, config.model_type)
+    assert decoder, f"no source.py has the model_type {config.model_type}"
+    return decoder(config, tensors)
+
+
+def build_from_source(config: Config, tensors: dict[str, Tensor]) -> Model:
+    return decoder_of(config, tensors).model()

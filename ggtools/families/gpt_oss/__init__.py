@@ -1,0 +1,1 @@
+"""gpt-oss: attention sinks, and experts whose gate and up outputs alternate."""

@@ -1,0 +1,1 @@
+"""Granite: a plain decoder with four multipliers."""

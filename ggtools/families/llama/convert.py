@@ -1,0 +1,30 @@
+"""Llama to GGUF and back."""
+
+from ggtools.families.common.convert import Converter
+from ggtools.families.common.layer import Layer
+from ggtools.families.common.rope import FREQUENCY_KINDS, RopeSupport
+from ggtools.formats.header import Header
+
+
+class Llama(Converter):
+    model_type = "llama"
+    architecture = "llama"
+    permutes = True
+    rope = RopeSupport(FREQUENCY_KINDS)
+
+    def add_mixer(self, layer: Layer) -> None:
+        bias = self.config.flag("attention_bias")
+        layer.attention(self.permutes, bias=bias, output_bias=bias)
+
+    def add_feed_forward(self, layer: Layer) -> None:
+        layer.feed_forward(bias=self.config.flag("mlp_bias"))
+
+    @classmethod
+    def claims(cls, header: Header) -> bool:
+        return not header.count("expert_count", 0)
+
+    @classmethod
+    def is_70b(cls, header: Header) -> bool:
+        """src/models/llama.cpp tells it from the 65B model by its shared KV heads."""
+        heads = header.per_layer("attention.head_count", 0)[0]
+        return heads != header.per_layer("attention.head_count_kv", heads)[0]

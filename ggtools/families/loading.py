@@ -1,0 +1,83 @@
+"""Tells a model's family from its config.json, and opens the model as one of that family."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ggtools import families
+from ggtools.files import StrPath
+from ggtools.formats.folder import Folder
+from ggtools.source.config import Config, Wrapper, class_stem
+from ggtools.source.loading import Source, load_weights, read_config_json
+from ggtools.source.settings import Settings
+
+
+def config_classes() -> dict[str, type[Config]]:
+    """By model_type. This imports every lineage."""
+    return {each.model_type: each for each in families.registered("config", Config)}
+
+
+def config_class(model_type: str) -> type[Config]:
+    found = families.find("config", Config, model_type)
+    assert found, f"no config.py has the model_type {model_type}"
+    return found
+
+
+def _find(model_type: str, settings: Settings) -> type[Config] | type[Wrapper] | None:
+    found = families.find("config", object, model_type)
+    if found is None or issubclass(found, Config):
+        return found
+    assert issubclass(found, Wrapper)
+    if settings.has("text_config") or not found.needs_text_config:
+        return found
+    return families.find("config", Config, f"{model_type}_text")
+
+
+def _stem_of_listed_class(settings: Settings) -> str | None:
+    classes = settings.items("architectures", str)
+    return class_stem(classes[0]) if classes else None
+
+
+def _type_of_listed_class(settings: Settings) -> str:
+    stem = _stem_of_listed_class(settings)
+    known = families.registered("config", Config, stem or "")
+    return next((each.model_type for each in known if class_stem(each.class_name) == stem), "")
+
+
+def _stated_family(settings: Settings, default: str = "") -> type[Config] | type[Wrapper]:
+    if not settings.has("model_type"):
+        default = default or _type_of_listed_class(settings)
+    found = _find(settings.word("model_type", default), settings)
+    if found is None:
+        known = ", ".join(config_classes())
+        raise settings.error("model_type", f"which is not supported. Known: {known}")
+    return found
+
+
+def _unwrapped(outer: Settings, wrapper: type[Wrapper]) -> Config:
+    text = outer.section("text_config")
+    found = _stated_family(text, wrapper.text_type)
+    if not issubclass(found, Config):
+        raise text.error("model_type", "which is not a text model")
+    key = "tie_word_embeddings"
+    tied = outer.flag(key, text.flag(key, wrapper.tied))
+    return found({**text.values, key: tied}, outer, wrapper)
+
+
+def parse_config(values: Mapping[str, Any], origin: str = "config.json") -> Config:
+    outer = Settings(values, origin)
+    found = _stated_family(outer)
+    if not issubclass(found, Config):
+        return _unwrapped(outer, found)
+    if _stem_of_listed_class(outer) not in (None, class_stem(found.class_name)):
+        raise outer.error("architectures", f"which is not a class of model_type {found.model_type}")
+    return found(values, outer)
+
+
+def read_config(folder: Folder) -> Config:
+    return parse_config(read_config_json(folder))
+
+
+def load_source(
+    folder: Folder, adapter: StrPath | None = None, stream: bool = False, dry_run: bool = False
+) -> Source:
+    return load_weights(folder, read_config(folder), adapter, stream, dry_run)

@@ -1,0 +1,29 @@
+"""After llama.cpp's src/models/olmo2.cpp."""
+
+from dataclasses import replace
+
+from ggtools.families.common.runtime import Graph
+from ggtools.model.attention import Attention
+from ggtools.model.parts import Part, chain
+
+
+class Olmo2(Graph):
+    architecture = "olmo2"
+    requires_head = True
+
+    def window(self, layer: int) -> int | None:
+        return self.patterned_window(layer, 4, 0)
+
+    def attention(self, name: str, layer: int) -> Attention:
+        kv_size = self.kv_heads[layer] * self.head_size(layer)
+        return replace(
+            super().attention(name, layer),
+            query_norm=self.norm(f"{name}.attn_q_norm"),
+            key_norm=self.norm(f"{name}.attn_k_norm", kv_size),
+        )
+
+    def branches(self, name: str, layer: int) -> list[Part]:
+        return [
+            chain(self.mixer(name, layer), self.norm(f"{name}.post_attention_norm")),
+            chain(self.feed_forward(name, layer), self.norm(f"{name}.post_ffw_norm")),
+        ]

@@ -1,0 +1,1 @@
+"""Phi-3, whose projections are fused, and stay so in GGUF."""

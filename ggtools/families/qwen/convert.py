@@ -1,0 +1,214 @@
+"""The Qwen families to GGUF and back."""
+
+from typing import Any
+
+import numpy as np
+
+from ggtools.families.common.convert import Converter
+from ggtools.families.common.layer import RENAMED_PRE_NORMS, Layer
+from ggtools.families.common.rope import RopeSupport, pop_rope_parameters
+from ggtools.families.common.rules import PLUS_ONE, Axis, Transform, reorder
+from ggtools.families.qwen.config import LINEAR
+from ggtools.formats.header import Header
+from ggtools.quant.codec import Floats
+from ggtools.source.config import periodic_layer_types
+from ggtools.tensors import Mapped, Reshaped
+
+_LINEAR_KEYS = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_value_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+_MOST_LINEAR_VALUES = 1 << 20
+_USUAL_SECTIONS = [11, 11, 10]  # transformers' models/qwen3_5/modeling_qwen3_5.py
+
+
+class Qwen2(Converter):
+    model_type = "qwen2"
+    architecture = "qwen2"
+    any_head_size = False
+
+    def add_mixer(self, layer: Layer) -> None:
+        layer.attention(bias=True)
+
+    @classmethod
+    def is_70b(cls, header: Header) -> bool:
+        return True  # src/models/qwen2.cpp
+
+
+class Qwen3(Converter):
+    model_type = "qwen3"
+    architecture = "qwen3"
+
+    def check(self) -> None:
+        super().check()
+        self.forbid("attention_bias")
+
+    def add_mixer(self, layer: Layer) -> None:
+        layer.attention()
+        layer.head_norms()
+
+
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+    architecture = "qwen3moe"
+
+    def check(self) -> None:
+        super().check()
+        if not self.config.flag("norm_topk_prob"):
+            raise self.refusal("norm_topk_prob", "always renormalizes the experts' weights")
+        if self.config.count("decoder_sparse_step") != 1:
+            raise self.refusal("decoder_sparse_step", "has experts in every layer")
+        self.forbid("mlp_only_layers")
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        self.add_expert_keys(self.config.count("moe_intermediate_size"))
+
+    def add_feed_forward(self, layer: Layer) -> None:
+        layer.experts(self.config.count("moe_intermediate_size"))
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        return super().restore(header) | {
+            "moe_intermediate_size": header.per_layer("expert_feed_forward_length")[0],
+            "norm_topk_prob": True,
+        }
+
+
+def _decay(log_rate: Floats) -> Floats:
+    return -np.exp(log_rate)
+
+
+def _log_rate(decay: Floats) -> Floats:
+    return np.log(-decay)
+
+
+def _add_delta_net(layer: Layer) -> None:
+    """transformers groups value heads by key head; llama.cpp tiles them (conversion/qwen.py)."""
+    config = layer.config
+    hidden_size = config.hidden_size
+    size = config.count("linear_key_head_dim")
+    key_heads = config.count("linear_num_key_heads")
+    heads = config.count("linear_num_value_heads")
+    qk_size = 2 * key_heads * size
+    v_size = heads * size
+    channels = qk_size + v_size
+    kernel = channels, config.count("linear_conv_kernel_dim")
+    stored_kernel = channels, 1, kernel[1]
+
+    head_order = np.arange(heads).reshape(key_heads, -1).T.ravel()
+    value_order = (head_order[:, None] * size + np.arange(size)).ravel()
+    by_head = reorder(head_order.tolist())
+    by_value = reorder(value_order.tolist())
+    by_column = reorder(value_order.tolist(), Axis.COLUMNS)
+    by_channel = reorder([*range(qk_size), *(qk_size + value_order)])
+    convolution = Transform(
+        Axis.ROWS,
+        lambda tensor: by_channel.forward(Reshaped(tensor, kernel)),
+        lambda tensor: Reshaped(by_channel.backward(tensor), stored_kernel),
+    )
+    decay = Transform(
+        Axis.ROWS,
+        lambda tensor: by_head.forward(Mapped(tensor, _decay)),
+        lambda tensor: Mapped(by_head.backward(tensor), _log_rate),
+    )
+
+    layer.linear("linear_attn.in_proj_qkv", "attn_qkv", (channels, hidden_size), by_channel)
+    layer.linear("linear_attn.in_proj_z", "attn_gate", (v_size, hidden_size), by_value)
+    layer.linear("linear_attn.in_proj_a", "ssm_alpha", (heads, hidden_size), by_head)
+    layer.linear("linear_attn.in_proj_b", "ssm_beta", (heads, hidden_size), by_head)
+    layer.norms({"linear_attn.norm": "ssm_norm"}, size=size)
+    layer.linear("linear_attn.out_proj", "ssm_out", (hidden_size, v_size), by_column)
+    layer.add("linear_attn.A_log", "ssm_a", (heads,), decay)
+    layer.add("linear_attn.dt_bias", "ssm_dt.bias", (heads,), by_head)
+    layer.add("linear_attn.conv1d.weight", "ssm_conv1d.weight", kernel, convolution, stored_kernel)
+
+
+class Qwen35(Qwen3):
+    model_type = "qwen3_5_text"
+    architecture = "qwen35"
+    norm_transform = PLUS_ONE
+    rope = RopeSupport(partial=True)
+
+    def _inner_size(self) -> int:
+        count = self.config.count
+        return count("linear_num_value_heads") * count("linear_value_head_dim")
+
+    def check(self) -> None:
+        super().check()
+        count = self.config.count
+        if count("linear_key_head_dim") != count("linear_value_head_dim"):
+            raise self.refusal("linear_value_head_dim", "needs it to equal linear_key_head_dim")
+        is_uneven = count("linear_num_value_heads") % count("linear_num_key_heads")
+        if is_uneven or self._inner_size() > _MOST_LINEAR_VALUES:
+            raise self.config.error("linear_num_value_heads", "which does not fit the key heads")
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        sections = self.config.rope().stated.items("mrope_section", int) or _USUAL_SECTIONS
+        self.set_key("rope.dimension_sections", [*sections, 0, 0, 0][:4])
+        self.set_key("full_attention_interval", self.full_attention_period())
+        self.set_key("ssm.inner_size", self._inner_size())
+        for setting, key in _LINEAR_KEYS.items():
+            self.set_key(key, self.config.count(setting))
+
+    def add_norms(self, layer: Layer) -> None:
+        layer.norms(RENAMED_PRE_NORMS, PLUS_ONE)
+
+    def add_mixer(self, layer: Layer) -> None:
+        if self.config.layer_types[layer.index] == LINEAR:
+            _add_delta_net(layer)
+        else:
+            layer.attention(gated=True)
+            layer.head_norms(PLUS_ONE)
+
+    @classmethod
+    def restore_experts(cls, header: Header) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        values = super().restore(header) | cls.restore_experts(header)
+        values["rope_parameters"] = pop_rope_parameters(values) | {
+            "partial_rotary_factor": values.setdefault("partial_rotary_factor", 1.0),
+            "mrope_section": header.items("rope.dimension_sections")[:3],
+        }
+        interval = header.count("full_attention_interval", 4)
+        values["layer_types"] = periodic_layer_types(header.layers, interval, LINEAR)
+        return values | {setting: header.count(key) for setting, key in _LINEAR_KEYS.items()}
+
+
+class Qwen35Moe(Qwen35):
+    model_type = "qwen3_5_moe_text"
+    architecture = "qwen35moe"
+
+    def feed_forward_length(self) -> int:
+        return self.config.count("shared_expert_intermediate_size")
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        self.add_expert_keys(self.config.count("moe_intermediate_size"))
+        self.set_key("expert_shared_feed_forward_length", self.feed_forward_length())
+
+    def add_feed_forward(self, layer: Layer) -> None:
+        layer.experts(self.config.count("moe_intermediate_size"))
+        layer.feed_forward(self.feed_forward_length(), module="mlp.shared_expert", suffix="_shexp")
+        vector = (self.config.hidden_size,)
+        row = 1, self.config.hidden_size
+        squeeze = Transform(
+            Axis.NONE,
+            lambda tensor: tensor.window(0, vector),
+            lambda tensor: tensor.window(0, row),
+        )
+        names = "mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"
+        layer.add(*names, vector, squeeze, row)
+
+    @classmethod
+    def restore_experts(cls, header: Header) -> dict[str, Any]:
+        return {
+            "moe_intermediate_size": header.per_layer("expert_feed_forward_length")[0],
+            "shared_expert_intermediate_size": header.count("expert_shared_feed_forward_length"),
+        }

@@ -1,0 +1,91 @@
+"""After modeling_*.py in transformers' models/qwen*."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ggtools.families.common.source import Decoder
+from ggtools.families.qwen.config import LINEAR
+from ggtools.model.attention import Attention, Projections
+from ggtools.model.delta_net import DeltaNet
+from ggtools.model.parts import Gated, Norm, Part, Sum
+from ggtools.tensors import Mapped, Reshaped
+
+
+class Qwen2(Decoder):
+    model_type = "qwen2"
+
+
+class Qwen3(Decoder):
+    model_type = "qwen3"
+    head_norms = True
+
+
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+
+    def feed_forward(self, name: str, layer: int) -> Part:
+        config = self.config
+        is_listed = layer in config.items("mlp_only_layers", int)
+        if is_listed or (layer + 1) % config.count("decoder_sparse_step"):
+            return super().feed_forward(name, layer)
+        stack = self.expert_stack(f"{name}.mlp.experts", config.count("moe_intermediate_size"))
+        experts = self.experts(f"{name}.mlp", stack)
+        return replace(experts, renormalize=config.flag("norm_topk_prob"))
+
+
+class Qwen35(Qwen3):
+    model_type = "qwen3_5_text"
+
+    def projections(self, name: str, layer: int, q_size: int, kv_size: int) -> Projections:
+        """Each head's query is followed by its gate."""
+        return super().projections(name, layer, 2 * q_size, kv_size)
+
+    def attention(self, name: str, layer: int) -> Attention:
+        attention = super().attention(name, layer)
+        query, gate = attention.query.unzip(attention.head_size)
+        return replace(attention, query=query, gate=gate)
+
+    def delta_net(self, name: str, layer: int) -> DeltaNet:
+        config = self.config
+        size = config.count("linear_value_head_dim")
+        key_heads = config.count("linear_num_key_heads")
+        heads = config.count("linear_num_value_heads")
+        taps = config.count("linear_conv_kernel_dim")
+        channels = (2 * key_heads + heads) * size
+        kernel = self.weight(f"{name}.conv1d.weight", channels, 1, taps)
+        log_rate = self.weight(f"{name}.A_log", heads)
+        return DeltaNet(
+            layer=layer,
+            mixed=self.linear(f"{name}.in_proj_qkv", channels, self.hidden_size),
+            convolution=replace(kernel, tensor=Reshaped(kernel.tensor, (channels, taps))),
+            gate=self.linear(f"{name}.in_proj_z", heads * size, self.hidden_size),
+            step=self.linear(f"{name}.in_proj_a", heads, self.hidden_size),
+            step_bias=self.weight(f"{name}.dt_bias", heads),
+            decay=replace(log_rate, tensor=Mapped(log_rate.tensor, lambda a: -np.exp(a))),
+            strength=self.linear(f"{name}.in_proj_b", heads, self.hidden_size),
+            # Alone among the model's norms, this one has no offset.
+            norm=Norm(size, config.epsilon, self.weight(f"{name}.norm.weight", size)),
+            output=self.linear(f"{name}.out_proj", self.hidden_size, heads * size),
+            key_head_count=key_heads,
+            value_head_count=heads,
+            head_size=size,
+            tiled_heads=False,
+        )
+
+    def mixer(self, name: str, layer: int) -> Part:
+        if self.config.layer_types[layer] == LINEAR:
+            return self.delta_net(f"{name}.linear_attn", layer)
+        return super().mixer(name, layer)
+
+
+class Qwen35Moe(Qwen35):
+    model_type = "qwen3_5_moe_text"
+
+    def feed_forward(self, name: str, layer: int) -> Part:
+        name = f"{name}.mlp"
+        stack = self.expert_stack(f"{name}.experts", self.config.count("moe_intermediate_size"))
+        shared_size = self.config.count("shared_expert_intermediate_size")
+        shared = self.dense(f"{name}.shared_expert", shared_size)
+        gate = self.linear(f"{name}.shared_expert_gate", 1, self.hidden_size)
+        return Sum(self.experts(name, stack), Gated(shared, gate))

@@ -1,0 +1,1 @@
+"""SmolLM3, in which some layers have no RoPE. Earlier SmolLMs are Llamas."""

@@ -17,7 +17,7 @@ from tests.support.places import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-FUNCTIONS = [name for name in ggtools.__all__ if name.islower() and name not in ("export", "size")]
+FUNCTIONS = [name for name in ggtools.__all__ if name.islower()]
 
 
 @pytest.fixture

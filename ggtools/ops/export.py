@@ -1,136 +1,15 @@
 """`ggtools export`."""
 
-import json
-from collections import Counter
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
 from ggtools.arguments import public
-from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION
-from ggtools.dtypes import BF16, DTYPES, F32, FLOATS, DType
-from ggtools.errors import GGToolsError, listing
-from ggtools.families.common.convert import Converter, blueprint_of, converters_of
-from ggtools.families.common.rope import FREQUENCIES, LONG, SHORT
-from ggtools.families.common.rules import Pool
-from ggtools.families.loading import config_class, parse_config
+from ggtools.conversion.restore import plan_folder
+from ggtools.dtypes import DTYPES, FLOATS
+from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
-from ggtools.formats.checkpoint import to_bytes
-from ggtools.formats.folder import SINGLE
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
-from ggtools.jsontext import parse_json
 from ggtools.parallel import Progress
 from ggtools.pipeline.execute import Workers
-from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.pipeline.written import Written, folder_path, write_all
-from ggtools.quant.codec import BadValuesError, decode, encode
-from ggtools.source.config import Config
-from ggtools.source.settings import Settings
-from ggtools.tensors import Stored, Tensor
-from ggtools.tokenizer.convert.from_gguf import generation_settings, read_tokenizer, tokenizer_files
-from ggtools.tokenizer.source import SourceTokenizer
-
-_TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_SMALL = 1 << 22
-
-
-def _kept(header: Header) -> Settings:
-    """What our converter stored because no GGUF key holds it."""
-    stored = to_bytes(str(header.checkpoint.get(SOURCE_KEY, "{}")))
-    kept = Settings(parse_json(stored, SOURCE_KEY), SOURCE_KEY)
-    if kept.count("version", SOURCE_KEY_VERSION) > SOURCE_KEY_VERSION:
-        raise kept.error("version", "which needs a newer ggtools")
-    return kept
-
-
-def _converter(header: Header, kept: Settings) -> type[Converter]:
-    """That of the source's type, if the file records it; else of the first family that fits."""
-    matches = [each for each in converters_of(header.architecture) if each.claims(header)]
-    if not matches:
-        raise GGToolsError(
-            f"{header.checkpoint.name} has the architecture {header.architecture}, which "
-            "cannot be exported"
-        )
-    recorded = kept.word("model_type", "")
-    return next((each for each in matches if each.model_type == recorded), matches[0])
-
-
-def _weights(header: Header, config: Config) -> dict[str, Tensor]:
-    blueprint = blueprint_of(config, "output.weight" in header.tensors)
-    pool = Pool(header.tensors)
-    for rule in blueprint.rules:
-        pool.take(rule.target, rule.shape)
-    ignored = {FREQUENCIES, SHORT, LONG, *blueprint.ignored}
-    unknown = [name for name in header.without_drafts(pool.unused) if name not in ignored]
-    file = header.checkpoint.name
-    if pool.missing:
-        raise GGToolsError(f"{file} lacks {listing(pool.missing)}")
-    if unknown:
-        raise GGToolsError(
-            f"{file} has tensors that transformers would not load: {listing(unknown)}"
-        )
-    return {
-        name: tensor
-        for rule in blueprint.rules
-        for name, tensor in rule.scatter(header.tensors).items()
-    }
-
-
-def _usual_type(tensors: dict[str, Tensor]) -> DType:
-    counts: Counter[DType] = Counter()
-    for tensor in tensors.values():
-        counts[tensor.origin if tensor.origin in FLOATS else BF16] += tensor.count
-    return max(counts, key=counts.__getitem__, default=BF16)
-
-
-def _lossless_type(tensor: Tensor, usual: DType) -> DType:
-    """GGUF widens norms and biases to F32. Narrow them again if that loses nothing."""
-    if tensor.origin != F32 or tensor.count > _SMALL:
-        return tensor.origin if tensor.origin in FLOATS else usual
-    values = tensor.values()
-    try:
-        narrowed = decode(encode(values.view(np.uint8), F32, usual), usual)
-    except BadValuesError:
-        return F32
-    # Undoing "+1" or an exponential leaves float32's rounding behind.
-    slack = 0 if isinstance(tensor, Stored) else 2.0**-21
-    return usual if np.allclose(narrowed, values, rtol=slack, atol=slack) else F32
-
-
-def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]:
-    converter = _converter(header, kept)
-    family = config_class(converter.model_type)
-    values = converter.restore(header) | dict(kept.section("config").values)
-    return {
-        "architectures": [family.class_name],
-        "model_type": family.model_type,
-        **{family.spellings.get(key, key): value for key, value in values.items()},
-        "dtype": _TORCH_NAMES[dtype.name],
-        "torch_dtype": _TORCH_NAMES[dtype.name],
-    }
-
-
-def _json_output(path: Path, values: dict[str, Any]) -> Output:
-    return Output.of_text(path, json.dumps(values, indent=2) + "\n")
-
-
-def _token_ids(tokenizer: SourceTokenizer | None) -> dict[str, Any]:
-    roles = tokenizer.roles if tokenizer else {}
-    ids: dict[str, Any] = {f"{role}_token_id": roles.get(role) for role in ("bos", "eos", "pad")}
-    if tokenizer and len(tokenizer.stops) > 1:
-        ids["eos_token_id"] = tokenizer.stops
-    return ids
-
-
-def _tokenizer_outputs(folder: Path, tokenizer: SourceTokenizer, config: Config) -> list[Output]:
-    files = tokenizer_files(tokenizer, config.context_length)
-    generation = _token_ids(tokenizer) | generation_settings(tokenizer)
-    return [
-        *(Output.of_text(folder / name, text) for name, text in files.items()),
-        _json_output(folder / "generation_config.json", generation),
-    ]
 
 
 @public
@@ -145,37 +24,28 @@ def export(
 ) -> Written:
     """Turn a GGUF file, from any converter, into a folder that transformers loads.
 
-    Without `dtype`, float tensors keep their type and quantized ones become BF16.
+    Args:
+        source: A GGUF file of a supported family.
+        folder: The folder to write.
+        dtype: "f32", "f16" or "bf16". Without it, float tensors keep their type and quantized ones
+            become BF16.
+        force: Replace outputs that exist. An input is never replaced.
+        threads: How many threads work. By default, one for each core that the process may use.
+        progress: Called, from any thread, with a stage's name, the work done and its total.
+
+    Returns:
+        The `paths` that were written, their `size` in bytes, and `notes`.
+
+    Example:
+        >>> written = ggtools.export("mini.gguf", "back")
+        >>> ggtools.read_key("back", "model_type")
+        'llama'
     """
     folder = folder_path(folder)
     forced = DTYPES.get((dtype or "").upper())
     if dtype is not None and forced not in FLOATS:
         raise GGToolsError(f"unknown dtype {dtype!r}; choose from f32, f16, bf16")
     header = Header(open_gguf(source))
-    kept = _kept(header)
-    usual = forced or _usual_type(header.tensors)
-    values = _config_json(header, kept, usual)
-    config = parse_config(values, f"the settings of {header.checkpoint.name}")
-    entries = [
-        Entry(name, t, forced or _lossless_type(t, usual))
-        for name, t in _weights(header, config).items()
-    ]
-    entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
-    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
-    outputs = [
-        _json_output(folder / "config.json", values | _token_ids(tokenizer)),
-        lay_out(folder / SINGLE, "safetensors", {"format": "pt"}, entries),
-    ]
-    notes = []
-    if tokenizer:
-        outputs += _tokenizer_outputs(folder, tokenizer, config)
-    else:
-        notes.append("the file has no tokenizer, so the folder has none")
-    return write_all(
-        outputs,
-        local_paths(header.checkpoint),
-        force,
-        Workers(threads, progress=progress),
-        notes,
-        folder,
-    )
+    outputs, notes = plan_folder(header, folder, forced)
+    inputs = local_paths(header.checkpoint)
+    return write_all(outputs, inputs, force, Workers(threads, progress=progress), notes, folder)

@@ -17,7 +17,7 @@ from ggtools.families.loading import parse_config, read_config
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
-from ggtools.formats.gguf import alignment, padded
+from ggtools.formats.gguf import alignment, stored_size
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.model.attention import Attention
@@ -124,14 +124,28 @@ def _file_sizes(model: Checkpoint) -> dict[str, int]:
     chosen = {name: choose.choose_types(model, mix, choices) for name, mix in MIXES.items()}
     header = len(Job(model, Path(), MIXES["f32"], *chosen["f32"]).outputs[0].header)
     return {
-        name: header + sum(padded(types[n].nbytes(t.count), unit) for n, t in model.tensors.items())
+        name: header + sum(stored_size(t.count, types[n], unit) for n, t in model.tensors.items())
         for name, (types, _) in chosen.items()
     }
 
 
 @public
 def size(model: StrPath, context: int | None = None) -> Size:
-    """Sizes and costs, from a config.json, a folder, a hub model or a GGUF file's header."""
+    """A model's parameters, file sizes and running costs. No weights are read.
+
+    Args:
+        model: A config.json, a model folder, a hub id or a GGUF file.
+        context: Also give the costs at this many tokens. By default, at the model's longest.
+
+    Returns:
+        `parameters`, `active_parameters` and their `shares`; `file_sizes` by mix; the 16-bit
+        cache's `kv_bytes_per_token` and `kv_bytes` by context; `flops_per_token`; and `notes`.
+
+    Example:
+        >>> result = ggtools.size("samples/configs/llama-3-8b.json", context=8192)
+        >>> result.parameters, result.kv_bytes[8192]
+        (8030261248, 1073741824)
+    """
     if context is not None and context < 1:
         raise GGToolsError(f"the context must be at least 1, not {context}")
     checkpoint, derived = _open(model)

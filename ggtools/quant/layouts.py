@@ -6,6 +6,10 @@ Every type here decodes weight i of sub-block j as
 
 where d and dmin are float16 and the rest are small integers. A type leaves out the
 parts it lacks. The one encoder and the one decoder are specialised from this table.
+
+A diagram shows a block's bytes in order, each part with its length. Within a byte, items are
+listed from the low bits up: [q0 q16] has q[0] in its low half. The structs are in llama.cpp's
+ggml/src/ggml-common.h.
 """
 
 from collections.abc import Callable
@@ -56,7 +60,8 @@ class Layout:
 
     def slots(self, field: Field) -> range:
         """Where a field's items sit in the kernels' unpacked form of a block."""
-        size, groups = self.dtype.block, self.groups
+        size = self.dtype.block
+        groups = self.groups
         end = size + 2 * groups
         return {
             "q": range(size),
@@ -89,8 +94,12 @@ def _dense(field: Field, byte: int, width: int, low: int = 0) -> Plane:
 
 
 def _six_bit_pairs(byte: int) -> tuple[Plane, ...]:
-    """The twelve bytes in which Q4_K and Q5_K keep eight s and eight t."""
-    first, rest = range(4), range(4, 8)
+    """The twelve bytes in which Q4_K and Q5_K keep eight s and eight t.
+
+    Bytes 0-3: [s0, top 2 bits of s4]... Bytes 4-7: likewise for t. Bytes 8-11: [s4 t4]...
+    """
+    first = range(4)
+    rest = range(4, 8)
     return (
         Plane("s", 6, lambda j: 8 * (byte + j), 0, first),
         Plane("t", 6, lambda j: 8 * (byte + 4 + j), 0, first),
@@ -106,61 +115,146 @@ _D_DMIN = (_D, _half("dmin", 2))
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 _LAYOUTS = (
-    Layout(DTYPES["Q8_0"], 32, (-128, 127), (_D, _dense("q", 2, 8))),
-    Layout(DTYPES["Q4_0"], 32, (-8, 7), (_D, _striped("q", 2, 4, 16))),
-    Layout(DTYPES["Q4_1"], 32, (0, 15), (*_D_DMIN, _striped("q", 4, 4, 16)), offset_sign=1),
-    Layout(DTYPES["Q5_0"], 32, (-16, 15), (_D, _dense("q", 2, 1, low=4), _striped("q", 6, 4, 16))),
+    # | d: 2 | q: 32   |
+    # |      | [q0]... |
+    Layout(DTYPES["Q8_0"], group=32, q_range=(-128, 127), planes=(_D, _dense("q", 2, 8))),
+    # | d: 2 | q: 16       |
+    # |      | [q0 q16]... |
+    Layout(DTYPES["Q4_0"], group=32, q_range=(-8, 7), planes=(_D, _striped("q", 2, 4, 16))),
+    # | d: 2 | dmin: 2 | q: 16       |
+    # |      |         | [q0 q16]... |
     Layout(
-        DTYPES["Q5_1"], 32, (0, 31),
-        (*_D_DMIN, _dense("q", 4, 1, low=4), _striped("q", 8, 4, 16)),
+        DTYPES["Q4_1"],
+        group=32,
+        q_range=(0, 15),
+        planes=(*_D_DMIN, _striped("q", 4, 4, 16)),
         offset_sign=1,
     ),
+    # | d: 2 | q, bit 4: 4      | q, bits 0-3: 16 |
+    # |      | [q0 q1 .. q7]... | [q0 q16]...     |
     Layout(
-        DTYPES["Q2_K"], 16, (0, 3),
-        (
-            Plane("s", 4, lambda j: 8 * j), Plane("t", 4, lambda j: 8 * j + 4),
-            _striped("q", 16, 2, 32), _half("d", 80), _half("dmin", 82),
-        ),
-        s_range=(0, 15), offset_sign=-1,
+        DTYPES["Q5_0"],
+        group=32,
+        q_range=(-16, 15),
+        planes=(_D, _dense("q", 2, 1, low=4), _striped("q", 6, 4, 16)),
     ),
+    # | d: 2 | dmin: 2 | q, bit 4: 4      | q, bits 0-3: 16 |
+    # |      |         | [q0 q1 .. q7]... | [q0 q16]...     |
     Layout(
-        DTYPES["Q3_K"], 16, (-4, 3),
-        (
-            _striped("q", 0, 1, 32, low=2), _striped("q", 32, 2, 32),
-            _striped("s", 96, 4, 8), _striped("s", 104, 2, 4, low=4), _half("d", 108),
+        DTYPES["Q5_1"],
+        group=32,
+        q_range=(0, 31),
+        planes=(*_D_DMIN, _dense("q", 4, 1, low=4), _striped("q", 8, 4, 16)),
+        offset_sign=1,
+    ),
+    # | s and t: 16 | q: 64               | d: 2 | dmin: 2 |
+    # | [s0 t0]...  | [q0 q32 q64 q96]... |      |         |
+    Layout(
+        DTYPES["Q2_K"],
+        group=16,
+        q_range=(0, 3),
+        planes=(
+            Plane("s", 4, lambda j: 8 * j),
+            Plane("t", 4, lambda j: 8 * j + 4),
+            _striped("q", 16, 2, 32),
+            _half("d", 80),
+            _half("dmin", 82),
+        ),
+        s_range=(0, 15),
+        offset_sign=-1,
+    ),
+    # | q, bit 2: 32        | q, bits 0-1: 64     | s, bits 0-3: 8 | s, bits 4-5: 4    | d: 2 |
+    # | [q0 q32 .. q224]... | [q0 q32 q64 q96]... | [s0 s8]...     | [s0 s4 s8 s12]... |      |
+    Layout(
+        DTYPES["Q3_K"],
+        group=16,
+        q_range=(-4, 3),
+        planes=(
+            _striped("q", 0, 1, 32, low=2),
+            _striped("q", 32, 2, 32),
+            _striped("s", 96, 4, 8),
+            _striped("s", 104, 2, 4, low=4),
+            _half("d", 108),
         ),
         s_range=(-32, 31),
     ),
+    # | d: 2 | dmin: 2 | s and t: 12   | q: 128      |
+    # |      |         | six-bit pairs | [q0 q32]... |
     Layout(
-        DTYPES["Q4_K"], 32, (0, 15),
-        (*_D_DMIN, *_six_bit_pairs(4), _striped("q", 16, 4, 32)),
-        s_range=(0, 63), offset_sign=-1,
+        DTYPES["Q4_K"],
+        group=32,
+        q_range=(0, 15),
+        planes=(*_D_DMIN, *_six_bit_pairs(4), _striped("q", 16, 4, 32)),
+        s_range=(0, 63),
+        offset_sign=-1,
     ),
+    # | d: 2 | dmin: 2 | s and t: 12   | q, bit 4: 32        | q, bits 0-3: 128 |
+    # |      |         | six-bit pairs | [q0 q32 .. q224]... | [q0 q32]...      |
     Layout(
-        DTYPES["Q5_K"], 32, (0, 31),
-        (*_D_DMIN, *_six_bit_pairs(4), _striped("q", 16, 1, 32, low=4), _striped("q", 48, 4, 32)),
-        s_range=(0, 63), offset_sign=-1,
+        DTYPES["Q5_K"],
+        group=32,
+        q_range=(0, 31),
+        planes=(
+            *_D_DMIN,
+            *_six_bit_pairs(4),
+            _striped("q", 16, 1, 32, low=4),
+            _striped("q", 48, 4, 32),
+        ),
+        s_range=(0, 63),
+        offset_sign=-1,
     ),
+    # | q, bits 0-3: 128 | q, bits 4-5: 64     | s: 16   | d: 2 |
+    # | [q0 q64]...      | [q0 q32 q64 q96]... | [s0]... |      |
     Layout(
-        DTYPES["Q6_K"], 16, (-32, 31),
-        (
-            _striped("q", 0, 4, 64), _striped("q", 128, 2, 32, low=4),
-            _dense("s", 192, 8), _half("d", 208),
+        DTYPES["Q6_K"],
+        group=16,
+        q_range=(-32, 31),
+        planes=(
+            _striped("q", 0, 4, 64),
+            _striped("q", 128, 2, 32, low=4),
+            _dense("s", 192, 8),
+            _half("d", 208),
         ),
         s_range=(-128, 127),
     ),
-    Layout(DTYPES["IQ4_NL"], 32, (0, 15), (_D, _striped("q", 2, 4, 16)), table=_IQ4_LEVELS),
+    # | d: 2 | q: 16       |
+    # |      | [q0 q16]... |
     Layout(
-        DTYPES["IQ4_XS"], 32, (0, 15),
-        (_D, _dense("s", 2, 2, low=4), _dense("s", 4, 4), _striped("q", 8, 4, 16)),
-        s_range=(-32, 31), table=_IQ4_LEVELS,
+        DTYPES["IQ4_NL"],
+        group=32,
+        q_range=(0, 15),
+        planes=(_D, _striped("q", 2, 4, 16)),
+        table=_IQ4_LEVELS,
     ),
-)  # fmt: skip
+    # | d: 2 | s, bits 4-5: 2   | s, bits 0-3: 4 | q: 128      |
+    # |      | [s0 s1 s2 s3]... | [s0 s1]...     | [q0 q16]... |
+    Layout(
+        DTYPES["IQ4_XS"],
+        group=32,
+        q_range=(0, 15),
+        planes=(_D, _dense("s", 2, 2, low=4), _dense("s", 4, 4), _striped("q", 8, 4, 16)),
+        s_range=(-32, 31),
+        table=_IQ4_LEVELS,
+    ),
+)
 
 _ONLY_READ = (
-    Layout(DTYPES["Q1_0"], 128, (0, 1), (_D, _dense("q", 2, 1)), table=(-1, 1)),
-    Layout(DTYPES["Q2_0"], 64, (-1, 2), (_D, _dense("q", 2, 2))),
-    Layout(DTYPES["TQ2_0"], 256, (-1, 2), (_striped("q", 0, 2, 32), _half("d", 64))),
+    # | d: 2 | q: 16            |
+    # |      | [q0 q1 .. q7]... |
+    Layout(
+        DTYPES["Q1_0"], group=128, q_range=(0, 1), planes=(_D, _dense("q", 2, 1)), table=(-1, 1)
+    ),
+    # | d: 2 | q: 16            |
+    # |      | [q0 q1 q2 q3]... |
+    Layout(DTYPES["Q2_0"], group=64, q_range=(-1, 2), planes=(_D, _dense("q", 2, 2))),
+    # | q: 64               | d: 2 |
+    # | [q0 q32 q64 q96]... |      |
+    Layout(
+        DTYPES["TQ2_0"],
+        group=256,
+        q_range=(-1, 2),
+        planes=(_striped("q", 0, 2, 32), _half("d", 64)),
+    ),
 )
 
 LAYOUTS = {layout.dtype: layout for layout in _LAYOUTS}

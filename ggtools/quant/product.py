@@ -38,7 +38,8 @@ class Inputs:
     def times(self, rows: Rows, dtype: DType, out: Floats | None = None) -> Floats:
         """x @ rows.T"""
         if dtype not in FLOATS and dtype not in READABLE_LAYOUTS:
-            rows, dtype = decode(rows, dtype).view(np.uint8), F32
+            rows = decode(rows, dtype).view(np.uint8)
+            dtype = F32
         groups, columns, together = self._groups.shape
         if rows.shape[1] != dtype.nbytes(self.columns):
             raise ValueError(f"rows of {dtype} do not fit inputs of {self.columns}")

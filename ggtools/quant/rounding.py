@@ -12,7 +12,8 @@ from ggtools.dtypes import DType
 from ggtools.quant.codec import Floats, Rows, decode, kernel
 from ggtools.quant.layouts import LANES, READABLE_LAYOUTS, Layout
 
-_HALF_EPSILON, _HALF_SUBNORMAL = 2.0**-11, 2.0**-25
+_HALF_EPSILON = 2.0**-11
+_HALF_SUBNORMAL = 2.0**-25
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ def compare(given: Floats, rows: Rows, dtype: DType, doubt: float) -> tuple[Floa
     A type without levels has no misses to count, so its count means nothing.
     """
     values, grid = _decode_with_grid(np.ascontiguousarray(rows), dtype, given.shape[1])
-    first, second = _whole_vectors(given), _whole_vectors(values)
+    first = _whole_vectors(given)
+    second = _whole_vectors(values)
     sums = np.empty((len(given), len(fields(RowSums))), np.float32)
     run = kernel("compare", "build_compare", dtype.name if dtype.name in LEVELS else "F32")
     doubt_bits = int(np.float32(doubt + _HALF_SUBNORMAL).view(np.int32))

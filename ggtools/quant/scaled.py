@@ -41,8 +41,14 @@ def decode_scaled(
     ]
     out = aligned_rows(len(codes), 4 * padded).view(np.float32)
     kernel("scaled", "build_scaled", kind)(
-        codes.ctypes.data, codes.shape[1], len(codes), padded,
+        codes.ctypes.data,
+        codes.shape[1],
+        len(codes),
+        padded,
         *(each.ctypes.data for each in numbers),
-        scales.shape[1], listed.ctypes.data, run, out.ctypes.data,
-    )  # fmt: skip
+        scales.shape[1],
+        listed.ctypes.data,
+        run,
+        out.ctypes.data,
+    )
     return out[:, :columns]

@@ -28,7 +28,9 @@ _ARITHMETIC = 2.0**-20
 
 def _build_distance(values: tuple[int, ...]) -> Kernel:
     """`distance(u)` is how far u lies from the nearest level."""
-    low, high, count = values[0], values[-1], len(values)
+    low = values[0]
+    high = values[-1]
+    count = len(values)
     if count == high - low + 1:
         return inline(lambda u: absolute(u - rint(minimum(maximum(u, low), high))))
 
@@ -44,7 +46,8 @@ def _build_distance(values: tuple[int, ...]) -> Kernel:
 
 def _build_allowance(levels: Levels) -> Kernel:
     """`allowance(x, scale, offset, doubt)` is the largest error that rounding x can give."""
-    relative, least = 1.01 * levels.relative_error + _ARITHMETIC, levels.absolute_error
+    relative = 1.01 * levels.relative_error + _ARITHMETIC
+    least = levels.absolute_error
     if not levels.values:
         return inline(lambda x, scale, offset, doubt: absolute(x) * relative + least + doubt)
     distance = _build_distance(levels.values)
@@ -64,7 +67,8 @@ def _build_allowance(levels: Levels) -> Kernel:
 def _inversions(given: int, rounded: int, count: int, doubt: Vector) -> Vector:
     found = floats(0)
     for start in range(0, 4 * count, 4 * LANES):
-        x, v = load_floats(given + start) + 2 * doubt, load_floats(rounded + start)
+        x = load_floats(given + start) + 2 * doubt
+        v = load_floats(rounded + start)
         for at in range(0, 4 * count, 4):
             found += where((x < load_float(given + at)) & (v > load_float(rounded + at)), 1, 0)
     return found
@@ -72,7 +76,9 @@ def _inversions(given: int, rounded: int, count: int, doubt: Vector) -> Vector:
 
 def build_compare(type_name: str) -> Kernel:
     levels = LEVELS[type_name]
-    has_grid, group, vanishing = bool(levels.values), levels.refitted_group, levels.vanishing
+    has_grid = bool(levels.values)
+    group = levels.refitted_group
+    vanishing = levels.vanishing
     block = max(DTYPES[type_name].block, LANES)
     spacing = (levels.values[-1] - levels.values[0]) / (len(levels.values) - 1) if has_grid else 0
     allowance = _build_allowance(levels)
@@ -81,18 +87,25 @@ def build_compare(type_name: str) -> Kernel:
         given: int, rounded: int, grid: int, out: int, rows: int, columns: int, doubt_bits: int
     ) -> int:
         """Write the six numbers of `RowSums` for each row."""
-        doubt, zero = from_bits(ints(doubt_bits)), floats(0)
+        doubt = from_bits(ints(doubt_bits))
+        zero = floats(0)
         for row in range(rows):
-            xx, xe, ee = zero, zero, zero
-            steps, misses, inversions = zero, zero, zero
+            xx = zero
+            xe = zero
+            ee = zero
+            steps = zero
+            misses = zero
+            inversions = zero
             first = 4 * row * columns
             row_grid = grid + 8 * (row // LANES) * columns + 4 * (row % LANES)
             for start in range(0, columns, block):
-                scales, blanks = zero, zero
+                scales = zero
+                blanks = zero
                 for column in range(start, start + block, LANES):
                     x = load_floats(given + first + 4 * column)
                     v = load_floats(rounded + first + 4 * column)
-                    scale, offset = zero, zero
+                    scale = zero
+                    offset = zero
                     if has_grid:
                         scale = floats(load_float(row_grid + 8 * column))
                         offset = floats(load_float(row_grid + 8 * column + 4 * LANES))

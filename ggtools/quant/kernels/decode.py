@@ -16,13 +16,15 @@ from ggtools.quant.layouts import READABLE_LAYOUTS
 
 def build_decode(type_name: str) -> Kernel:
     layout = READABLE_LAYOUTS[DTYPES[type_name]]
-    size, nbytes = layout.dtype.block, layout.dtype.size
+    size = layout.dtype.block
+    nbytes = layout.dtype.size
     slots = layout.slots("dmin").stop
     unpack, grid_of, value_of = build_tile_reader(layout)
 
     def decode(source: int, rows: int, blocks: int, out: int, grid: int) -> int:
         """Write `rows` rows of `blocks` blocks each as float32, and unless it is 0, their grid."""
-        fields, columns = stack(slots, ints(0)), stack(LANES, ints(0))
+        fields = stack(slots, ints(0))
+        columns = stack(LANES, ints(0))
         for top in range(0, rows, LANES):
             last = min(LANES, rows - top) - 1
             for block in range(blocks):

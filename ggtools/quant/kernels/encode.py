@@ -46,9 +46,14 @@ def _unit(value: Vector) -> Vector:
 
 
 def _build_scales(layout: Layout) -> Kernel:
-    size, group, groups, sign = layout.dtype.block, layout.group, layout.groups, layout.offset_sign
-    s_at, t_at = layout.slots("s").start, layout.slots("t").start
-    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
+    size = layout.dtype.block
+    group = layout.group
+    groups = layout.groups
+    sign = layout.offset_sign
+    s_at = layout.slots("s").start
+    t_at = layout.slots("t").start
+    d_at = layout.slots("d").start
+    dmin_at = layout.slots("dmin").start
     s_end = layout.s_range[0] if layout.s_range[0] < 0 else layout.s_range[1]
     weigh, fit, snap = build_search(layout, EFFORTS[layout.dtype.name])
 
@@ -56,39 +61,60 @@ def _build_scales(layout: Layout) -> Kernel:
     def flat(x: Vectors, fields: Vectors, importance: int, trials: int) -> None:
         w = stack(size, floats(0))
         scale, offset = fit(x, w, 0, weigh(x, w, 0, importance), trials)
-        fields[d_at], fields[dmin_at] = to_half(scale), to_half(offset)
-        fields[s_at], fields[t_at] = ints(1), ints(1)
+        fields[d_at] = to_half(scale)
+        fields[dmin_at] = to_half(offset)
+        fields[s_at] = ints(1)
+        fields[t_at] = ints(1)
 
     @inline
     def nested(x: Vectors, fields: Vectors, importance: int, trials: int) -> None:
         w = stack(size, floats(0))
-        scales, offsets = stack(groups, floats(0)), stack(groups, floats(0))
-        sums_w, sums_x = stack(groups, floats(0)), stack(groups, floats(0))
-        top_scale, top_offset = floats(0), floats(0)
+        scales = stack(groups, floats(0))
+        offsets = stack(groups, floats(0))
+        sums_w = stack(groups, floats(0))
+        sums_x = stack(groups, floats(0))
+        top_scale = floats(0)
+        top_offset = floats(0)
         for j in range(groups):
             summary = weigh(x, w, j * group, importance)
             scale, offset = fit(x, w, j * group, summary, trials)
-            scales[j], offsets[j], sums_w[j], sums_x[j] = scale, offset, summary[2], summary[3]
+            scales[j] = scale
+            offsets[j] = offset
+            sums_w[j] = summary[2]
+            sums_x[j] = summary[3]
             top_scale = where(absolute(scale) > absolute(top_scale), scale, top_scale)
             top_offset = minimum(offset, top_offset)
-        d, dmin = _unit(top_scale * (1 / s_end)), _unit(top_offset * (1 / s_end))
+        d = _unit(top_scale * (1 / s_end))
+        dmin = _unit(top_offset * (1 / s_end))
 
         # With every integer chosen, d and dmin are refitted by least squares.
-        per_d, per_dmin, zero = reciprocal(d), reciprocal(dmin), floats(0)
-        ss, st, tt, sx, tx = zero, zero, zero, zero, zero
+        per_d = reciprocal(d)
+        per_dmin = reciprocal(dmin)
+        zero = floats(0)
+        ss = zero
+        st = zero
+        tt = zero
+        sx = zero
+        tx = zero
         for j in range(groups):
             ideal = scales[j] * per_d, offsets[j] * per_dmin
             s, t, sq, sqq, sqx = snap(x, w, j * group, sums_w[j], sums_x[j], ideal, (d, dmin))
-            fields[s_at + j], fields[t_at + j] = to_ints(s), to_ints(t)
-            ss, st, tt = ss + s * s * sqq, st + s * t * sq, tt + t * t * sums_w[j]
-            sx, tx = sx + s * sqx, tx + t * sums_x[j]
+            fields[s_at + j] = to_ints(s)
+            fields[t_at + j] = to_ints(t)
+            ss += s * s * sqq
+            st += s * t * sq
+            tt += t * t * sums_w[j]
+            sx += s * sqx
+            tx += t * sums_x[j]
         determinant = ss * tt - st * st
         if sign:
             usable = determinant > 1e-3 * ss * tt
             better_d = (sx * tt - tx * st) / determinant
             better_dmin = (tx * ss - sx * st) / determinant
         else:
-            usable, better_d, better_dmin = ss > 0, sx / ss, dmin
+            usable = ss > 0
+            better_d = sx / ss
+            better_dmin = dmin
         # A tiny float16 is too coarse to move, and an infinite one must stay to be refused.
         usable = usable & (absolute(d) > 2.0**-18) & (absolute(d) + absolute(dmin) < 1e5)
         fields[d_at] = to_half(where(usable, better_d, d))
@@ -98,26 +124,33 @@ def _build_scales(layout: Layout) -> Kernel:
 
 
 def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
-    size, group, groups, sign = layout.dtype.block, layout.group, layout.groups, layout.offset_sign
-    s_at, t_at = layout.slots("s").start, layout.slots("t").start
-    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
+    size = layout.dtype.block
+    group = layout.group
+    groups = layout.groups
+    sign = layout.offset_sign
+    s_at = layout.slots("s").start
+    t_at = layout.slots("t").start
+    d_at = layout.slots("d").start
+    dmin_at = layout.slots("dmin").start
     nearest = build_exact_nearest(layout)
     _, level = build_levels(layout)
 
     @inline
     def round_block(x: Vectors, fields: Vectors, feedback: int) -> None:
-        scales, offsets = stack(groups, floats(0)), stack(groups, floats(0))
-        inverses, errors = stack(groups, floats(0)), stack(size, floats(0))
-        d, dmin = from_half(fields[d_at]), from_half(fields[dmin_at]) * sign
+        scales = stack(groups, floats(0))
+        offsets = stack(groups, floats(0))
+        inverses = stack(groups, floats(0))
+        errors = stack(size, floats(0))
+        d = from_half(fields[d_at])
+        dmin = from_half(fields[dmin_at]) * sign
         for j in range(groups):
-            scales[j], offsets[j] = (
-                d * to_floats(fields[s_at + j]),
-                dmin * to_floats(fields[t_at + j]),
-            )
+            scales[j] = d * to_floats(fields[s_at + j])
+            offsets[j] = dmin * to_floats(fields[t_at + j])
             inverses[j] = reciprocal(scales[j])
         if not with_feedback:
             for j in range(groups):
-                inverse, shift = inverses[j], 0 - offsets[j] * inverses[j]
+                inverse = inverses[j]
+                shift = 0 - offsets[j] * inverses[j]
                 for i in range(j * group, (j + 1) * group):
                     fields[i] = to_ints(nearest(x[i] * inverse + shift if sign else x[i] * inverse))
             return
@@ -127,8 +160,13 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
             squares += x[step] * x[step]
         reach = square_root(squares * (1 / size)) * FEEDBACK_REACH
         for step in range(size):
-            i, row = int(load_float(feedback + 4 * step)), feedback + 4 * size * (step + 1)
-            a, b, c, e = floats(0), floats(0), floats(0), floats(0)  # Four hide the FMA latency.
+            i = int(load_float(feedback + 4 * step))
+            row = feedback + 4 * size * (step + 1)
+            # Four hide the FMA latency.
+            a = floats(0)
+            b = floats(0)
+            c = floats(0)
+            e = floats(0)
             for m in range(0, step, 4):
                 a += errors[m] * load_float(row + 4 * m)
                 b += errors[m + 1] * load_float(row + 4 * m + 4)
@@ -137,7 +175,8 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
             j = i // group
             shift = minimum(maximum(a + b + c + e, 0 - reach), reach)
             q = nearest((x[i] + shift - offsets[j]) * inverses[j])
-            fields[i], errors[step] = to_ints(q), x[i] - offsets[j] - scales[j] * level(q)
+            fields[i] = to_ints(q)
+            errors[step] = x[i] - offsets[j] - scales[j] * level(q)
 
     return round_block
 
@@ -145,10 +184,16 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
 def build_encode(type_name: str, rounding: str) -> Kernel:
     """`rounding` is "nearest", or "feedback" to let later weights make up for earlier errors."""
     layout = LAYOUTS[DTYPES[type_name]]
-    size, nbytes, effort = layout.dtype.block, layout.dtype.size, EFFORTS[type_name]
-    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
-    slots, usual, most = dmin_at + 1, effort.usual, len(effort.grids)
-    choose_scales, pack = _build_scales(layout), build_pack(layout)
+    size = layout.dtype.block
+    nbytes = layout.dtype.size
+    effort = EFFORTS[type_name]
+    d_at = layout.slots("d").start
+    dmin_at = layout.slots("dmin").start
+    slots = dmin_at + 1
+    usual = effort.usual
+    most = len(effort.grids)
+    choose_scales = _build_scales(layout)
+    pack = build_pack(layout)
     round_block = _build_rounding(layout, rounding == "feedback")
 
     def encode(
@@ -166,14 +211,17 @@ def build_encode(type_name: str, rounding: str) -> Kernel:
         Returns the float32 bits of the largest magnitude, or of infinity if a scale
         overflows float16; NaN counts as the largest.
         """
-        x, fields = stack(size, floats(0)), stack(slots, ints(0))
+        x = stack(size, floats(0))
+        fields = stack(slots, ints(0))
         block_bytes = size * (4 if kind == F32 else 2)
-        peak, widest_unit = ints(0), ints(0)
+        peak = ints(0)
+        widest_unit = ints(0)
         for top in range(0, rows, LANES):
             last = min(LANES, rows - top) - 1
             for block in range(blocks):
                 index = top * blocks + block
-                address, stride = source + index * block_bytes, blocks * block_bytes
+                address = source + index * block_bytes
+                stride = blocks * block_bytes
                 peak = maximum(peak, _load_block(x, size, kind, address, stride, last))
                 choose_scales(x, fields, importance + 4 * block * size, most if thorough else usual)
                 widest_unit = maximum(widest_unit, fields[d_at] & 0x7FFF)

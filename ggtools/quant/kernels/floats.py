@@ -94,7 +94,8 @@ def build_cast() -> Kernel:
 def build_transpose() -> Kernel:
     def transpose(source: int, stride: int, height: int, width: int, size: int, out: int) -> int:
         """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours."""
-        words, tile_width = stack(LANES, ints(0)), 4 * LANES // size
+        words = stack(LANES, ints(0))
+        tile_width = 4 * LANES // size
         for band in range(0, height, _BAND):
             for across in range(0, width * size, 4 * LANES):
                 left = min(across // size, width - tile_width)

@@ -39,11 +39,14 @@ def build_levels(layout: Layout) -> tuple[Kernel, Kernel]:
     if not layout.table:
         # Any bound that rounds to the lowest level serves. With 0, LLVM would spend two
         # instructions on the maximum, which costs a fifth of the speed on AVX2.
-        low, high = layout.q_range[0] - 0.25, layout.q_range[1]
+        low = layout.q_range[0] - 0.25
+        high = layout.q_range[1]
         return inline(lambda v: rint(minimum(maximum(v, low), high))), inline(lambda q: q)
 
-    low, high = layout.table[0], layout.table[-1]
-    table, index = np.array(layout.table, float), np.arange(len(layout.table))
+    low = layout.table[0]
+    high = layout.table[-1]
+    table = np.array(layout.table, float)
+    index = np.arange(len(layout.table))
     forward = _polynomial(index, table, 4)
     backward = _polynomial((table[1:] + table[:-1]) / 2, index[1:] - 0.5, 5)
     return (

@@ -35,7 +35,9 @@ def _build_load(type_name: str) -> Kernel:
             )
         )
     layout = READABLE_LAYOUTS[dtype]
-    size, nbytes, slots = dtype.block, dtype.size, layout.slots("dmin").stop
+    size = dtype.block
+    nbytes = dtype.size
+    slots = layout.slots("dmin").stop
     unpack, grid_of, value_of = build_tile_reader(layout)
 
     @inline
@@ -53,9 +55,12 @@ def _build_load(type_name: str) -> Kernel:
 
 def build_multiply(type_name: str, tile_count: str, token_count: str) -> Kernel:
     """The sums of `tile_count` tiles and `token_count` tokens must fit in registers."""
-    tiles, together = int(tile_count), int(token_count)
-    panel_size, sum_count = tiles * _PANEL_COLUMNS, tiles * together
-    size, nbytes = DTYPES[type_name].block, DTYPES[type_name].size
+    tiles = int(tile_count)
+    together = int(token_count)
+    panel_size = tiles * _PANEL_COLUMNS
+    sum_count = tiles * together
+    size = DTYPES[type_name].block
+    nbytes = DTYPES[type_name].size
     load = _build_load(type_name)
 
     @inline

@@ -23,7 +23,7 @@ from ggtools.quant.kernels.simd import (
     store_words,
     to_floats,
     where,
-)  # fmt: skip
+)
 from ggtools.quant.scaled import CODE_BITS
 
 
@@ -72,7 +72,8 @@ _unsigned = inline(lambda code, table: to_floats(code))
 
 
 def build_scaled(kind: str) -> Kernel:
-    bits, value_of = CODE_BITS[kind], _VALUES.get(kind, _unsigned)
+    bits = CODE_BITS[kind]
+    value_of = _VALUES.get(kind, _unsigned)
     load_codes = _build_load_codes(bits, high_first=kind == "TABLE4")
 
     def scaled(
@@ -90,8 +91,10 @@ def build_scaled(kind: str) -> Kernel:
     ) -> int:
         """Groups are `run` consecutive columns or, if `run` is 0, listed for each in `groups`."""
         for row in range(rows):
-            row_zeros, row_scales = zeros + 4 * row * group_count, scales + 4 * row * group_count
-            group, left = 0, run
+            row_zeros = zeros + 4 * row * group_count
+            row_scales = scales + 4 * row * group_count
+            group = 0
+            left = run
             for column in range(0, columns, LANES):
                 if run:
                     zero = floats(load_float(row_zeros + 4 * group))
@@ -99,7 +102,8 @@ def build_scaled(kind: str) -> Kernel:
                     group, left = (group + 1, run) if left == LANES else (group, left - LANES)
                 else:
                     listed = load_words(groups + 4 * column)
-                    zero, scale = _gather(row_zeros, listed), _gather(row_scales, listed)
+                    zero = _gather(row_zeros, listed)
+                    scale = _gather(row_scales, listed)
                 value = value_of(load_codes(codes + row * stride + column * bits // 8), table)
                 store_words(out + 4 * (row * columns + column), bits_of((value - zero) * scale))
         return 0

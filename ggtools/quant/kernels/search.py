@@ -48,19 +48,58 @@ def _widened(top: int, *changes: tuple[float, float]) -> tuple[tuple[float, floa
 
 
 _Q2 = _widened(
-    3, (0.6, 0.3), (0.45, 0.45), (0.45, 0), (0.15, 0.15), (0.15, 0), (0.45, 0.6), (0.45, -0.15),
-    (-0.3, 0.3), (0.9, 0.6), (0.9, 0.3), (-0.15, -0.3), (0.15, 0.3),
-)  # fmt: skip
+    3,
+    (0.6, 0.3),
+    (0.45, 0.45),
+    (0.45, 0),
+    (0.15, 0.15),
+    (0.15, 0),
+    (0.45, 0.6),
+    (0.45, -0.15),
+    (-0.3, 0.3),
+    (0.9, 0.6),
+    (0.9, 0.3),
+    (-0.15, -0.3),
+    (0.15, 0.3),
+)
 _Q4 = _widened(
-    15, (0.3, 0.15), (0.3, 0.45), (0.15, -0.15), (-0.3, 0.3), (0, 0.15), (-0.45, -0.6),
-    (-0.15, -0.15), (0.45, -0.15), (-0.6, 0), (0.6, 0.45), (0.6, 0.15), (-1.2, -0.6),
-    (-0.6, -0.6), (-0.15, 0), (0.45, 0.6), (0.9, 0.45),
-)  # fmt: skip
+    15,
+    (0.3, 0.15),
+    (0.3, 0.45),
+    (0.15, -0.15),
+    (-0.3, 0.3),
+    (0, 0.15),
+    (-0.45, -0.6),
+    (-0.15, -0.15),
+    (0.45, -0.15),
+    (-0.6, 0),
+    (0.6, 0.45),
+    (0.6, 0.15),
+    (-1.2, -0.6),
+    (-0.6, -0.6),
+    (-0.15, 0),
+    (0.45, 0.6),
+    (0.9, 0.45),
+)
 _Q5 = _widened(
-    31, (0, 0), (-0.3, 0.3), (0.15, -0.15), (0.15, 0.3), (-0.45, -0.6), (-0.6, 0), (-1.2, -0.6),
-    (0.6, 0.3), (-0.15, 0), (0.45, 0.6), (0, -0.15), (0.45, -0.15), (-0.75, -0.6),
-    (-0.45, 0.15), (0.6, 0.45), (0.6, 0.15),
-)  # fmt: skip
+    31,
+    (0, 0),
+    (-0.3, 0.3),
+    (0.15, -0.15),
+    (0.15, 0.3),
+    (-0.45, -0.6),
+    (-0.6, 0),
+    (-1.2, -0.6),
+    (0.6, 0.3),
+    (-0.15, 0),
+    (0.45, 0.6),
+    (0, -0.15),
+    (0.45, -0.15),
+    (-0.75, -0.6),
+    (-0.45, 0.15),
+    (0.6, 0.45),
+    (0.6, 0.15),
+)
 _IQ4 = Effort(_spans(-127, 113, -136, -109, -121, 119, -130, 107, -103, 92), 5)
 
 EFFORTS = {
@@ -87,20 +126,28 @@ def reciprocal(value: Vector) -> Vector:
 
 def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel]:
     """Return `weigh`, `fit` and `snap`. Each works on x[at : at + group], weighted by w."""
-    group, sign, (s_low, s_high) = layout.group, layout.offset_sign, layout.s_range
-    grids, emphasis = effort.grids, effort.emphasis
-    candidates, most = 4 if sign else 2, len(grids)
+    group = layout.group
+    sign = layout.offset_sign
+    (s_low, s_high) = layout.s_range
+    grids = effort.grids
+    emphasis = effort.emphasis
+    candidates = 4 if sign else 2
+    most = len(grids)
     nearest, level = build_levels(layout)
 
     @inline
     def weigh(x: Vectors, w: Vectors, at: int, importance: int) -> tuple[Vector, ...]:
         """Fill w from the columns' importance; return the range and the sums of w and w*x."""
-        low, high, squares = x[at], x[at], floats(0)
+        low = x[at]
+        high = x[at]
+        squares = floats(0)
         for i in range(at, at + group):
-            low, high = minimum(low, x[i]), maximum(high, x[i])
+            low = minimum(low, x[i])
+            high = maximum(high, x[i])
             squares += x[i] * x[i]
         slope = emphasis * group / (squares + 1e-30)
-        sw, sx = floats(0), floats(0)
+        sw = floats(0)
+        sx = floats(0)
         for i in range(at, at + group):
             weight = floats(load_float(importance + 4 * i))
             if emphasis:
@@ -113,7 +160,9 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
     @inline
     def moments(x: Vectors, w: Vectors, at: int, inverse: Vector, shift: Vector) -> Vector:
         """Round x * inverse + shift to the levels q; return the sums of w*q, w*q*q, w*q*x."""
-        sq, sqq, sqx = floats(0), floats(0), floats(0)
+        sq = floats(0)
+        sqq = floats(0)
+        sqx = floats(0)
         for i in range(at, at + group):
             q = level(nearest(x[i] * inverse + shift if sign else x[i] * inverse))
             wq = w[i] * q
@@ -139,8 +188,11 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         extent = high - low if sign else where(high + low > 0, high, low)
         if most == 1:
             return extent * (1 / grids[0][0]), floats(0)
-        per_extent, per_weight = reciprocal(extent), 1 / sw
-        least, best_scale, best_offset = floats(3e38), floats(0), floats(0)
+        per_extent = reciprocal(extent)
+        per_weight = 1 / sw
+        least = floats(3e38)
+        best_scale = floats(0)
+        best_offset = floats(0)
         for trial in range(most):  # A constant bound lets LLVM drop the tuple's index check.
             if trial == trials:
                 break
@@ -148,7 +200,8 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
             inverse = per_extent * span
             sums = moments(x, w, at, inverse, 0 - below - low * inverse)
             sq, sqq, sqx = sums
-            scale, offset = extent * (1 / span), floats(0)
+            scale = extent * (1 / span)
+            offset = floats(0)
             if sign:
                 spread = sqq - sq * sq * per_weight
                 # One dominant column leaves only rounding noise in `spread`.
@@ -170,7 +223,9 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         x: Vectors, w: Vectors, at: int, sw: Vector, sx: Vector, ideal: Vector, units: Vector
     ) -> Vector:
         """The integers s and t beside `ideal` that do best with `units`, and their sums."""
-        (ideal_s, ideal_t), (d, dmin), zero = ideal, units, floats(0)
+        (ideal_s, ideal_t) = ideal
+        (d, dmin) = units
+        zero = floats(0)
         least = floats(3e38)
         best_s = zero
         best_t = zero
@@ -180,14 +235,17 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         for candidate in range(candidates):
             s = minimum(maximum(floor(ideal_s) + (candidate & 1), s_low), s_high)
             t = minimum(floor(ideal_t) + (candidate >> 1), s_high)
-            scale, offset = d * s, dmin * t
+            scale = d * s
+            offset = dmin * t
             inverse = reciprocal(scale)
             sq, sqq, sqx = moments(x, w, at, inverse, 0 - offset * inverse)
             loss = error(scale, offset, sw, sx, (sq, sqq, sqx))
             better = loss < least
             least = minimum(loss, least)
-            best_s, best_t = where(better, s, best_s), where(better, t, best_t)
-            best_sq, best_sqq = where(better, sq, best_sq), where(better, sqq, best_sqq)
+            best_s = where(better, s, best_s)
+            best_t = where(better, t, best_t)
+            best_sq = where(better, sq, best_sq)
+            best_sqq = where(better, sqq, best_sqq)
             best_sqx = where(better, sqx, best_sqx)
         return best_s, best_t, best_sq, best_sqq, best_sqx
 

@@ -37,7 +37,9 @@ class VectorType(types.Type):
         super().__init__(f"lanes({scalar})")
 
 
-I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
 FLOATS = VectorType(types.float32, ir.FloatType())
 INTS = VectorType(types.int32, I32)
 MASK = VectorType(types.boolean, ir.IntType(1))

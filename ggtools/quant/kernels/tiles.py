@@ -42,9 +42,13 @@ def build_tile_reader(layout: Layout) -> tuple[Kernel, Kernel, Kernel]:
     `unpack(fields, address, stride, last)` reads a block. Then `grid_of(fields, column)` gives a
     column's scale and offset, and `value_of(fields, column, scale, offset)` its value.
     """
-    group, sign, nested = layout.group, layout.offset_sign, layout.groups > 1
-    s_at, t_at = layout.slots("s").start, layout.slots("t").start
-    d_at, dmin_at = layout.slots("d").start, layout.slots("dmin").start
+    group = layout.group
+    sign = layout.offset_sign
+    nested = layout.groups > 1
+    s_at = layout.slots("s").start
+    t_at = layout.slots("t").start
+    d_at = layout.slots("d").start
+    dmin_at = layout.slots("dmin").start
     _, level = build_levels(layout)
 
     @inline

@@ -165,3 +165,16 @@ def test_an_older_llama_cpp_loads_the_file(tiny, case, out):
     ggtools.convert(tiny(case), out, "f32")
     ids, logits = oracles.llama_logits(out, TEXT, results=oracles.older_program("llama-results"))
     assert_close(logits, our_logits(out, ids), 2e-2)
+
+
+def test_llama_cpps_converter_loses_gemma_3s_pattern_and_verify_is_right_to_say_so(tiny, out):
+    """It writes no sliding_window_pattern, so llama.cpp assumes the released models' six."""
+    oracles.their_conversion(tiny("gemma3"), out)
+    assert any("sliding window" in fault for fault in ggtools.verify(tiny("gemma3"), out).faults)
+    ids, logits = oracles.llama_logits(out, TEXT)
+    expected = oracles.transformers_logits(tiny("gemma3"), ids)[:, : logits.shape[1]]
+    assert abs(logits - expected).max() > 0.5 * expected.std()
+
+    ggtools.edit(out, set={"gemma3.attention.sliding_window_pattern": 3}, in_place=True)
+    assert_close(oracles.llama_logits(out, TEXT)[1], expected, 2e-2)
+    assert ggtools.verify(tiny("gemma3"), out).first_bad_layer is None

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from ggtools.errors import GGToolsError
 from ggtools.families.common.runtime import build_from_gguf
 from ggtools.families.common.source import build_from_source
-from ggtools.families.loading import load_source
+from ggtools.families.loading import load_source, refuse_family_for_file
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
@@ -15,6 +15,7 @@ from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.model.network import Model
 from ggtools.source.loading import Source
+from ggtools.source.purpose import assumption
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 from ggtools.tokenizer.source import NoTokenizerError, SourceEncoder, read_tokenizer
 
@@ -37,6 +38,11 @@ class Runnable:
         except NoTokenizerError:
             return None
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What the user said of the source, and nothing has checked."""
+        return [] if isinstance(self.origin, Checkpoint) else assumption(self.origin.config)
+
     def base_model(self) -> Model | None:
         """The model before its adapter, if it has one. A weight that the adapter adds stays."""
         origin = self.origin
@@ -56,10 +62,13 @@ def runnable(origin: Source | Checkpoint) -> Runnable:
     return Runnable(build_from_source(origin.config, origin.tensors), origin)
 
 
-def open_runnable(name: StrPath, lora: StrPath | None = None) -> Runnable:
+def open_runnable(
+    name: StrPath, lora: StrPath | None = None, family: str | None = None
+) -> Runnable:
     place = locate(name)
     if isinstance(place, Folder):
-        return runnable(load_source(place, lora))
+        return runnable(load_source(place, lora, family=family))
+    refuse_family_for_file(place, family)
     if lora is not None:
         raise GGToolsError(f"{place} is a file; --lora needs the model's folder")
     return runnable(read_single_model(place))

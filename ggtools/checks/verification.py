@@ -172,6 +172,7 @@ class _Verification:
         candidate.comparison = Comparison(source, model)
         candidate.contender = Contender(model, Tally(candidate.comparison.pairs))
         candidate.findings += candidate.comparison.findings + about_tokens
+        candidate.findings += [Finding(note, is_fault=False) for note in self.source.assumptions]
 
     def run(self, contenders: Sequence[_Candidate]) -> None:
         """Files run together unless they keep different numbers of spare embedding rows."""

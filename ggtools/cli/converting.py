@@ -92,6 +92,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option("--requantize", is_flag=True, help="Allow a source GGUF that is already quantized.")
 @click.option("--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB.")
 @options.lora
+@options.family
 @click.option(
     "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."
 )
@@ -135,6 +136,7 @@ def convert(
 @options.calibration_text
 @click.option("--tokens", type=int, metavar="N", help="Tokens to run.  [default: 4096]")
 @options.lora
+@options.family
 def calibrate(**arguments: Any) -> None:
     """Save an importance matrix, for --imatrix or llama-quantize."""
     run_writer(ggtools.calibrate, **arguments)

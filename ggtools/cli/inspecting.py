@@ -125,6 +125,7 @@ def _show_running_costs(result: "Size") -> None:
 @click.command()
 @click.argument("model", type=options.PATH)
 @click.option("--context", type=int, metavar="N", help="Also give the costs at this context.")
+@options.family
 @options.as_json
 def size(as_json: bool, **arguments: Any) -> None:
     """Will it fit? From a config.json, a folder, a hub model or a GGUF file."""

@@ -15,6 +15,9 @@ threads = click.option(
 lora = click.option(
     "--lora", type=PATH, metavar="ADAPTER", help="Merge this PEFT adapter into the source."
 )
+family = click.option(
+    "--family", metavar="TYPE", help="Take the source as this model_type, if it is a renamed copy."
+)
 calibration_text = click.option(
     "--text", type=PATH, metavar="FILE", help="Calibrate on this text.  [default: a built-in one]"
 )

@@ -22,6 +22,7 @@ from ggtools.cli.terminal import emit, say, say_json, table, tell
 @click.option("--max-tokens", type=int, default=32, show_default=True, metavar="N")
 @click.option("--top", type=int, default=0, metavar="K", help="Show each step's K best tokens.")
 @options.lora
+@options.family
 @options.threads
 @options.as_json
 def generate(prompt: str, ids: bool, as_json: bool, **arguments: Any) -> None:

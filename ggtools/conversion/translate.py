@@ -4,14 +4,20 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.families.common.convert import blueprint_of
-from ggtools.families.loading import load_source, read_config
+from ggtools.families.loading import (
+    UnknownFamilyError,
+    load_source,
+    read_config,
+    refuse_family_for_file,
+)
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
 from ggtools.formats.locate import local_paths, locate, read_single_model
+from ggtools.source.config import Config
 from ggtools.source.loading import HEAD, Source
 from ggtools.tokenizer.convert.from_gguf import inexpressible
 from ggtools.tokenizer.convert.to_gguf import translate_tokenizer, without_tokenizer
@@ -67,6 +73,20 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
     return Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))
 
 
+def _config_or_suggestion(name: StrPath, folder: Folder, family: str | None) -> Config:
+    try:
+        return read_config(folder, family)
+    except UnknownFamilyError as error:
+        from ggtools.conversion.lookalikes import fitting_families
+
+        if not (fitting := fitting_families(name)):
+            raise
+        raise GGToolsError(
+            f"{error}. Its tensors fit {listing(fitting, 3)}: if it is only a renamed copy, pass "
+            f"--family {fitting[0]}"
+        ) from None
+
+
 def open_model(
     name: StrPath,
     lora: StrPath | None = None,
@@ -74,14 +94,16 @@ def open_model(
     *,
     stream: bool = False,
     dry_run: bool = False,
+    family: str | None = None,
 ) -> Opened:
     place = locate(name, stream)
     if isinstance(place, Folder):
+        config = _config_or_suggestion(name, place, family)
         if lora is None:
-            config = read_config(place)
             blueprint_of(config, not config.tied)  # Refuse bad settings before any download.
-        source = load_source(place, lora, stream, dry_run)
+        source = load_source(place, lora, stream, dry_run, family)
         return Opened(_translate(source, tokenizer), source, source.paths)
+    refuse_family_for_file(place, family)
     checkpoint = read_single_model(place)
     if lora is not None or not tokenizer:
         raise GGToolsError(

@@ -4,11 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggtools import families
+from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder
 from ggtools.source.config import Config, Wrapper, class_stem
 from ggtools.source.loading import Source, load_weights, read_config_json
 from ggtools.source.settings import Settings
+
+
+class UnknownFamilyError(GGToolsError):
+    """config.json names a model_type that no lineage has."""
 
 
 def config_classes() -> dict[str, type[Config]]:
@@ -20,6 +25,14 @@ def config_class(model_type: str) -> type[Config]:
     found = families.find("config", Config, model_type)
     assert found, f"no config.py has the model_type {model_type}"
     return found
+
+
+def model_types() -> list[str]:
+    """Those of text models and of the wrappers around them. This imports every lineage."""
+    return [
+        *config_classes(),
+        *(each.model_type for each in families.registered("config", Wrapper)),
+    ]
 
 
 def _find(model_type: str, settings: Settings) -> type[Config] | type[Wrapper] | None:
@@ -49,8 +62,15 @@ def _stated_family(settings: Settings, default: str = "") -> type[Config] | type
     found = _find(settings.word("model_type", default), settings)
     if found is None:
         known = ", ".join(config_classes())
-        raise settings.error("model_type", f"which is not supported. Known: {known}")
+        error = settings.error("model_type", f"which is not supported. Known: {known}")
+        raise UnknownFamilyError(str(error))
     return found
+
+
+def _text_values(outer: Settings, wrapper: type[Wrapper]) -> dict[str, Any]:
+    text = outer.section("text_config")
+    key = "tie_word_embeddings"
+    return {**text.values, key: outer.flag(key, text.flag(key, wrapper.tied))}
 
 
 def _unwrapped(outer: Settings, wrapper: type[Wrapper]) -> Config:
@@ -58,13 +78,31 @@ def _unwrapped(outer: Settings, wrapper: type[Wrapper]) -> Config:
     found = _stated_family(text, wrapper.text_type)
     if not issubclass(found, Config):
         raise text.error("model_type", "which is not a text model")
-    key = "tie_word_embeddings"
-    tied = outer.flag(key, text.flag(key, wrapper.tied))
-    return found({**text.values, key: tied}, outer, wrapper)
+    return found(_text_values(outer, wrapper), outer, wrapper)
 
 
-def parse_config(values: Mapping[str, Any], origin: str = "config.json") -> Config:
+def _assumed(outer: Settings, family: str) -> Config:
+    """Whatever config.json calls the model, and its text model."""
+    found = _find(family.strip().lower(), outer)
+    if found is None:
+        raise GGToolsError(f"unknown family {family!r}; choose from {', '.join(config_classes())}")
+    if issubclass(found, Config):
+        if outer.has("text_config"):
+            raise outer.error("text_config", f"so --family needs a multimodal type, not {family}")
+        return found(outer.values, outer, is_assumed=True)
+    text = outer.section("text_config")
+    stated = families.find("config", Config, text.word("model_type", found.text_type))
+    inner = stated or config_class(found.text_type)
+    return inner(_text_values(outer, found), outer, found, is_assumed=True)
+
+
+def parse_config(
+    values: Mapping[str, Any], origin: str = "config.json", family: str | None = None
+) -> Config:
+    """`family` is a model_type to take in place of the stated one."""
     outer = Settings(values, origin)
+    if family is not None:
+        return _assumed(outer, family)
     found = _stated_family(outer)
     if not issubclass(found, Config):
         return _unwrapped(outer, found)
@@ -73,11 +111,20 @@ def parse_config(values: Mapping[str, Any], origin: str = "config.json") -> Conf
     return found(values, outer)
 
 
-def read_config(folder: Folder) -> Config:
-    return parse_config(read_config_json(folder))
+def read_config(folder: Folder, family: str | None = None) -> Config:
+    return parse_config(read_config_json(folder), family=family)
 
 
 def load_source(
-    folder: Folder, adapter: StrPath | None = None, stream: bool = False, dry_run: bool = False
+    folder: Folder,
+    adapter: StrPath | None = None,
+    stream: bool = False,
+    dry_run: bool = False,
+    family: str | None = None,
 ) -> Source:
-    return load_weights(folder, read_config(folder), adapter, stream, dry_run)
+    return load_weights(folder, read_config(folder, family), adapter, stream, dry_run)
+
+
+def refuse_family_for_file(file: object, family: str | None) -> None:
+    if family is not None:
+        raise GGToolsError(f"{file} states its own architecture; --family needs a model's folder")

@@ -15,6 +15,7 @@ from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out
 from ggtools.pipeline.targets import check_targets
 from ggtools.pipeline.written import Written, file_path, write_all
+from ggtools.source.purpose import assumption
 
 DEFAULT_TOKENS = 4096
 
@@ -27,6 +28,7 @@ def calibrate(
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
+    family: str | None = None,
     force: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -39,6 +41,7 @@ def calibrate(
         text: A text file to run, in place of the built-in text.
         tokens: How many tokens to run: by default 4,096.
         lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
         force: Replace outputs that exist. An input is never replaced.
         threads: How many threads work. By default, one for each core that the process may use.
         progress: Called, from any thread, with a stage's name, the work done and its total.
@@ -55,7 +58,7 @@ def calibrate(
     if tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
     path = file_path(output, "gguf")
-    opened = open_model(source, lora=lora)
+    opened = open_model(source, lora=lora, family=family)
     inputs = opened.paths + ([Path(text)] if text else [])
     check_targets([path], inputs, force)
     calibrator = Calibrator(opened.gguf, text, thread_count(threads), progress)
@@ -63,5 +66,8 @@ def calibrate(
     ids = calibrator.ids(tokens)
     dataset = Path(text).name if text else "ggtools built-in text"
     metadata, tensors = imatrix.contents(calibrator.importance(ids), dataset, *ids.shape)
+    notes = assumption(opened.source.config) if opened.source else []
     entries = [Entry(name, tensor, F32) for name, tensor in tensors.items()]
-    return write_all([lay_out(path, "gguf", metadata, entries)], inputs, force, Workers(threads))
+    return write_all(
+        [lay_out(path, "gguf", metadata, entries)], inputs, force, Workers(threads), notes
+    )

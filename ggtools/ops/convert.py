@@ -50,6 +50,7 @@ def convert(
     save_recipe: StrPath | None = None,
     split_size: int | str | None = None,
     lora: StrPath | None = None,
+    family: str | None = None,
     stream: bool = False,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -76,6 +77,7 @@ def convert(
         save_recipe: Where to save the tensors' types as a recipe.
         split_size: Write parts of at most this size, such as "2GB".
         lora: A PEFT adapter to merge: a folder or a hub id.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
         stream: Read a hub model's weights by range, without storing them.
         executor: Runs the tasks in place of this process's threads.
         progress: Called, from any thread, with a stage's name, the work done and its total.
@@ -116,7 +118,9 @@ def convert(
         paths = [destination.path_for(mix) for mix in quantization.mixes]
         check_targets(paths, [Path(source)], force)
 
-    opened = open_model(source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run)
+    opened = open_model(
+        source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family
+    )
     ladder = Ladder(opened, quantization, destination)
     jobs = ladder.jobs
     notes = [*opened.gguf.notes, *ladder.notes]

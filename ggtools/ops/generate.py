@@ -126,6 +126,7 @@ def generate(
     max_tokens: int = 32,
     top: int = 0,
     lora: StrPath | None = None,
+    family: str | None = None,
     threads: int | None = None,
     on_text: Callable[[str], None] | None = None,
 ) -> Generation:
@@ -142,6 +143,7 @@ def generate(
         max_tokens: The most tokens to add.
         top: How many of the likeliest tokens to record at each step.
         lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
         threads: How many threads work. By default, one for each core that the process may use.
         on_text: Called with each new piece of the text.
 
@@ -157,7 +159,7 @@ def generate(
     if not 0 <= temperature < math.inf or min(max_tokens, top, seed or 0) < 0:
         raise GGToolsError("temperature, seed, max tokens and top must not be negative")
     threads = thread_count(threads)
-    opened = open_runnable(model, lora)
+    opened = open_runnable(model, lora, family)
     prompt_ids = _prompt_ids(prompt, chat, opened.tokenizer)
     _check_prompt(prompt_ids, opened)
 

@@ -13,7 +13,7 @@ from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import blueprint_of
 from ggtools.families.common.runtime import build_from_gguf
-from ggtools.families.loading import parse_config, read_config
+from ggtools.families.loading import parse_config, read_config, refuse_family_for_file
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
@@ -24,6 +24,7 @@ from ggtools.model.attention import Attention
 from ggtools.quant.mixes import MIXES
 from ggtools.roles import layer_of, role_of
 from ggtools.source.config import Config
+from ggtools.source.purpose import assumption
 from ggtools.tensors import Placeholder, Tensor
 from ggtools.tokenizer.source import read_tokenizer
 
@@ -68,15 +69,18 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
         r.target: Placeholder(r.shape, F32) for r in blueprint.rules
     }
     derived = set(blueprint.constants) | ({"output.weight"} if config.tied else set())
-    return Checkpoint(config.origin, "gguf", metadata, tensors, notes=notes), derived
+    return Checkpoint(
+        config.origin, "gguf", metadata, tensors, notes=(*assumption(config), *notes)
+    ), derived
 
 
-def _open(name: StrPath) -> tuple[Checkpoint, set[str]]:
+def _open(name: StrPath, family: str | None) -> tuple[Checkpoint, set[str]]:
     place = locate(name, stream=True)
     if isinstance(place, Folder):
-        return _from_settings(read_config(place), place)
+        return _from_settings(read_config(place, family), place)
     if place.name.lower().endswith(".json"):
-        return _from_settings(parse_config(place.json(), place.name), None)
+        return _from_settings(parse_config(place.json(), place.name, family), None)
+    refuse_family_for_file(place, family)
     return read_single_model(place), set()
 
 
@@ -130,7 +134,7 @@ def _file_sizes(model: Checkpoint) -> dict[str, int]:
 
 
 @public
-def size(model: StrPath, context: int | None = None) -> Size:
+def size(model: StrPath, context: int | None = None, *, family: str | None = None) -> Size:
     """A model's parameters, file sizes and running costs. No weights are read.
 
     Args:
@@ -148,7 +152,7 @@ def size(model: StrPath, context: int | None = None) -> Size:
     """
     if context is not None and context < 1:
         raise GGToolsError(f"the context must be at least 1, not {context}")
-    checkpoint, derived = _open(model)
+    checkpoint, derived = _open(model, family)
     header = Header(checkpoint)
     network = build_from_gguf(checkpoint)
     tensors = checkpoint.tensors

@@ -22,6 +22,7 @@ def rank(
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
+    family: str | None = None,
     plot: StrPath | None = None,
     force: bool = False,
     threads: int | None = None,
@@ -35,6 +36,7 @@ def rank(
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
         lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
         plot: Where to draw size against KL divergence, and error by layer: PNG, SVG or PDF.
         force: Replace the plot if it exists.
         threads: How many threads work. By default, one for each core that the process may use.
@@ -57,7 +59,7 @@ def rank(
     picture = None if plot is None else Plot(plot, inputs, force)
     named = {str(file): file for file in files}
     reports = verify_opened(
-        open_runnable(source, lora),
+        open_runnable(source, lora, family),
         named,
         text=text,
         tokens=tokens,
@@ -78,6 +80,7 @@ def verify(
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
+    family: str | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -89,6 +92,7 @@ def verify(
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
         lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
         threads: How many threads work. By default, one for each core that the process may use.
         progress: Called, from any thread, with a stage's name, the work done and its total.
 
@@ -103,5 +107,12 @@ def verify(
         (True, 'rounding')
     """
     return rank(
-        source, [file], text=text, tokens=tokens, lora=lora, threads=threads, progress=progress
+        source,
+        [file],
+        text=text,
+        tokens=tokens,
+        lora=lora,
+        family=family,
+        threads=threads,
+        progress=progress,
     )[0]

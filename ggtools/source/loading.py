@@ -8,6 +8,7 @@ import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
+from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder, read_weights
 from ggtools.formats.locate import input_paths, locate
 from ggtools.source import lora, names, purpose, quantized, zeros
@@ -103,6 +104,18 @@ def _adapt(
     return tensors, config
 
 
+def model_tensors(
+    weights: Checkpoint, config: Config, folder: Folder, dry_run: bool, notes: list[str]
+) -> dict[str, Tensor]:
+    """The stored weights as floats, under their plain names."""
+    lora.refuse_wrapped_layers(weights)
+    tensors = _plain_names(weights.tensors, config, notes)
+    purpose.refuse_classifier(tensors)
+    tensors = quantized.decode_all(zeros.watch_all(tensors, config), config, folder)
+    _settle_head(tensors, config, dry_run, notes)
+    return tensors
+
+
 def load_weights(
     folder: Folder, config: Config, adapter: StrPath | None, stream: bool, dry_run: bool
 ) -> Source:
@@ -114,11 +127,7 @@ def load_weights(
     weights = read_weights(folder)
     notes += weights.notes
     paths = input_paths(folder, weights)
-    lora.refuse_wrapped_layers(weights)
-    tensors = _plain_names(weights.tensors, config, notes)
-    purpose.refuse_classifier(tensors)
-    tensors = quantized.decode_all(zeros.watch_all(tensors, config), config, folder)
-    _settle_head(tensors, config, dry_run, notes)
+    tensors = model_tensors(weights, config, folder, dry_run, notes)
     base = tensors
     if extra is not None:
         tensors, config = _adapt(tensors, config, extra, dry_run, notes)

@@ -31,6 +31,17 @@ _RERANKER = (
 )
 
 
+def assumption(config: Config) -> list[str]:
+    """A note, if the user named the family."""
+    if not config.is_assumed:
+        return []
+    family = config.wrapper.model_type if config.wrapper else config.model_type
+    return [
+        f"the model is taken as {family}, as --family says; its own code was not read, and may "
+        "compute something else"
+    ]
+
+
 def _own_code(config: Config) -> list[str]:
     """transformers' own class stands in for code of the same name, as it does for Phi-3's."""
     table = config.outer.section("auto_map")
@@ -43,7 +54,8 @@ def _own_code(config: Config) -> list[str]:
         raise table.error(
             loader,
             "code of the model's own, which is never run and may compute anything. "
-            f"If it computes what {known} does, remove auto_map",
+            f"If it computes what {known} does, remove auto_map or pass --family "
+            f"{stems[1] or config.model_type}",
         )
     return [
         f"auto_map names {table.values[loader]}, which is never run; the model is taken as "
@@ -102,7 +114,7 @@ def _embedder_or_reranker(folder: Folder) -> list[str]:
 def review(config: Config, folders: Iterable[Folder]) -> list[str]:
     """Refuses what would give other results unnoticed, and returns notes on the rest."""
     notes = [note for folder in folders for note in _embedder_or_reranker(folder)]
-    return _own_code(config) + list(dict.fromkeys(notes))
+    return (assumption(config) or _own_code(config)) + list(dict.fromkeys(notes))
 
 
 def refuse_classifier(names: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ggtools import families
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, listing
 from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
 from ggtools.model.network import DYNAMIC_ROPE, LanguageHead, Model, TokenInputs
 from ggtools.model.parts import (
@@ -47,6 +47,7 @@ class Decoder:
     def __init__(self, config: Config, tensors: dict[str, Tensor]) -> None:
         self.config = config
         self.tensors = tensors
+        self.unused = dict.fromkeys(tensors)
         self.hidden_size = config.hidden_size
         self.caveats: set[str] = set()
 
@@ -58,6 +59,7 @@ class Decoder:
         if self.tensors[name].shape != shape:
             found = list(self.tensors[name].shape)
             raise GGToolsError(f"the source's {name} has shape {found}, not {list(shape)}")
+        self.unused.pop(name, None)
         return Weight(name, self.tensors[name])
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
@@ -212,4 +214,9 @@ def decoder_of(config: Config, tensors: dict[str, Tensor]) -> Decoder:
 
 
 def build_from_source(config: Config, tensors: dict[str, Tensor]) -> Model:
-    return decoder_of(config, tensors).model()
+    decoder = decoder_of(config, tensors)
+    model = decoder.model()
+    # transformers passes over spare tensors, but code that was never read may use them.
+    if config.is_assumed and decoder.unused:
+        raise GGToolsError(f"{config.model_type} has no use for {listing(decoder.unused)}")
+    return model

@@ -69,6 +69,8 @@ class Gemma4(Gemma3):
     def projections(self, name: str, layer: int, q_size: int, kv_size: int) -> Projections:
         query = self.linear(f"{name}.q_proj", q_size, self.hidden_size)
         if layer >= self._first_shared_layer:
+            for ignored in ("k_proj", "v_proj", "k_norm"):  # Released checkpoints hold them.
+                self.unused.pop(f"{name}.{ignored}.weight", None)
             return query, None, None
         key = self.linear(f"{name}.k_proj", kv_size, self.hidden_size)
         if self.config.flag("attention_k_eq_v") and self.config.layer_types[layer] == FULL:

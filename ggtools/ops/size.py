@@ -140,6 +140,7 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
     Args:
         model: A config.json, a model folder, a hub id or a GGUF file.
         context: Also give the costs at this many tokens. By default, at the model's longest.
+        family: A known `model_type` to take the source as, if it is a renamed copy of that.
 
     Returns:
         `parameters`, `active_parameters` and their `shares`; `file_sizes` by mix; the 16-bit

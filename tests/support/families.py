@@ -171,6 +171,14 @@ CASES = {
         | rope("yarn", factor=8.0, **_ORIGINAL),
     ),
     "olmo2": ("olmo2", {"tie_word_embeddings": True}),
+    "olmo3": (
+        "olmo3",
+        {
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_scaling": {"rope_type": "yarn", "factor": 8.0, **_ORIGINAL},
+        },
+    ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
 }
 

@@ -1,6 +1,6 @@
 """After configuration_*.py in transformers' models/olmo*."""
 
-from ggtools.source.config import Config
+from ggtools.source.config import FULL, SLIDING, Config, periodic_layer_types
 
 
 class Olmo2Config(Config):
@@ -15,3 +15,14 @@ class Olmo2Config(Config):
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-5,
     }
+
+
+class Olmo3Config(Olmo2Config):
+    model_type = "olmo3"
+    class_name = "Olmo3ForCausalLM"
+    defaults = Olmo2Config.defaults | {"rope_theta": 5e5, "sliding_window": 4096}
+    layer_kinds = (FULL, SLIDING)
+    scales_sliding_rope = False
+
+    def default_layer_types(self) -> list[str]:
+        return periodic_layer_types(self.num_layers, 4)

@@ -1,8 +1,12 @@
 """OLMo to GGUF and back."""
 
+from typing import Any
+
 from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import POST_NORMS, Layer
+from ggtools.families.common.rope import pop_rope_parameters
 from ggtools.formats.header import Header
+from ggtools.source.config import FULL, SLIDING, periodic_layer_types
 
 
 class Olmo2(Converter):
@@ -27,3 +31,36 @@ class Olmo2(Converter):
     @classmethod
     def claims(cls, header: Header) -> bool:
         return not header.count("attention.sliding_window", 0)
+
+
+class Olmo3(Olmo2):
+    model_type = "olmo3"
+    has_window = True
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        config = self.config
+        sliding, full = (config.rope_of(kind, config.head_size()) for kind in (SLIDING, FULL))
+        if sliding.kind != "default" or sliding.dimensions != full.dimensions:
+            raise sliding.stated.error("rope_type", "but llama.cpp has plain RoPE in these layers")
+        if sliding.theta != full.theta:
+            raise sliding.stated.error("rope_theta", "but llama.cpp has one base for all layers")
+        window = config.count("sliding_window", config.context_length)
+        self.set_key("attention.sliding_window", window)
+        self.set_key("attention.sliding_window_pattern", self.full_attention_period())
+
+    @classmethod
+    def claims(cls, header: Header) -> bool:
+        return not super().claims(header)
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        values = super().restore(header)
+        key = "attention.sliding_window_pattern"
+        if header.is_array(key):
+            values["layer_types"] = [SLIDING if each else FULL for each in header.per_layer(key)]
+        else:
+            values["layer_types"] = periodic_layer_types(header.layers, header.count(key, 4))
+        sliding = {"rope_type": "default", "rope_theta": values["rope_theta"]}
+        values["rope_parameters"] = {SLIDING: sliding, FULL: pop_rope_parameters(values)}
+        return values | {"sliding_window": header.count("attention.sliding_window")}

@@ -23,3 +23,7 @@ class Olmo2(Decoder):
             chain(self.mixer(name, layer), self.norm(f"{name}.post_attention_layernorm")),
             chain(self.feed_forward(name, layer), self.norm(f"{name}.post_feedforward_layernorm")),
         ]
+
+
+class Olmo3(Olmo2):
+    model_type = "olmo3"

@@ -11,9 +11,9 @@ in the order in which their names resemble the one sought, so usually just one i
 """
 
 import importlib
-import pkgutil
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 Statement: TypeAlias = Literal["config", "source", "convert", "runtime"]
@@ -22,8 +22,8 @@ _T = TypeVar("_T")
 
 @cache
 def lineages() -> list[str]:
-    found = pkgutil.iter_modules(__path__)
-    return [module.name for module in found if module.ispkg and module.name != "common"]
+    packages = (path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+    return sorted(name for name in packages if name != "common")
 
 
 def _likeness(lineage: str, name: str) -> tuple[bool, int]:

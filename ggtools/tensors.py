@@ -59,6 +59,12 @@ class Tensor(ABC):
         for start in range(0, self.rows if self.count else 0, step):
             yield start, min(start + step, self.rows)
 
+    def rows_in(self, whole: "Tensor") -> np.ndarray:
+        """For a view of some rows of `whole`: which they are."""
+        if self is not whole:
+            raise ValueError("not a view of those rows")
+        return np.arange(self.rows)
+
     def window(self, first: int, shape: Shape) -> "Tensor":
         """Consecutive rows from row `first` on, under a new shape."""
         return Window(self, first, shape)
@@ -114,6 +120,11 @@ class Window(Tensor):
     def read(self, start: int, stop: int) -> Rows:
         return self.base.read(self.first + start, self.first + stop)
 
+    def rows_in(self, whole: Tensor) -> np.ndarray:
+        if self is whole:
+            return super().rows_in(whole)
+        return self.base.rows_in(whole)[self.first : self.first + self.rows]
+
 
 class Stacked(Tensor):
     """The rows of equally tall parts, one after another."""
@@ -148,9 +159,17 @@ class _RowSelection(Tensor):
         self.base, self.period, self.order = base, period, np.asarray(order)
         self.grain = math.lcm(len(order), base.grain) if len(order) < 512 else base.grain
 
-    def read(self, start: int, stop: int) -> Rows:
+    def _base_rows(self, start: int, stop: int) -> np.ndarray:
         turn, place = np.divmod(np.arange(start, stop), len(self.order))
-        wanted = turn * self.period + self.order[place]
+        return np.asarray(turn * self.period + self.order[place])
+
+    def rows_in(self, whole: Tensor) -> np.ndarray:
+        if self is whole:
+            return super().rows_in(whole)
+        return np.asarray(self.base.rows_in(whole)[self._base_rows(0, self.rows)])
+
+    def read(self, start: int, stop: int) -> Rows:
+        wanted = self._base_rows(start, stop)
         first = int(wanted.min())
         rows: Rows = self.base.read(first, int(wanted.max()) + 1)[wanted - first]
         return rows

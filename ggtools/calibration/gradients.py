@@ -133,7 +133,7 @@ def _(part: Experts, x: Floats, g: Floats, run: Tracing) -> Floats:
     flat, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, x.shape[-1])
     seen, total = part.input_norm(flat, run) if part.input_norm else flat, np.zeros_like(g)
     for expert, tokens, shares in part.route(flat, run):
-        total[tokens] += back(expert, seen[tokens], g[tokens] * shares, run)
+        total[tokens] += back(part.expert(expert), seen[tokens], g[tokens] * shares, run)
     return (back(part.input_norm, flat, total, run) if part.input_norm else total).reshape(x.shape)
 
 

@@ -76,7 +76,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option(
     "--calibrate",
     metavar="METHOD",
-    help="none, norms, quick or best.  [default: norms, which needs no text]",
+    help="none, norms, quick or best.  [default: quick]",
 )
 @click.option(
     "--size", metavar="SIZE", help="The most faithful file within this size, such as 900MB."

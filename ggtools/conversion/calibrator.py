@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,9 +11,8 @@ from ggtools.calibration.allocation import allocate
 from ggtools.calibration.inputs import NotFiniteError, measure_importance
 from ggtools.calibration.sensitivity import Sensitivity, estimate_costs, measure_sensitivity
 from ggtools.calibration.sweep import Sweep
-from ggtools.conversion import choose
+from ggtools.conversion.subject import Subject
 from ggtools.dtypes import F32, DType
-from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix
 from ggtools.formats.checkpoint import Checkpoint
@@ -22,16 +20,14 @@ from ggtools.model.run import computing
 from ggtools.model.text import SEQUENCE_LENGTH
 from ggtools.parallel import Progress
 from ggtools.pipeline.plan import Entry
-from ggtools.quant.codec import Guidance, Sink, encode, naming
+from ggtools.quant.codec import Sink, encode, naming
 from ggtools.roles import role_of
-from ggtools.runnable import runnable
-from ggtools.tensors import widened
 from ggtools.units import format_size
 
-QUICK_TOKENS, SENSITIVITY_TOKENS, FEEDBACK_TOKENS = 448, 2048, 16384
-_QUICK_EXCERPT, _SENSITIVITY_LENGTH, _SENSITIVITY_EXCERPT = 32, 256, 64
-_QUICK_FLOOR = 0.2
-"""Of the median importance, added to all: a short text leaves some columns idle by chance."""
+SENSITIVITY_TOKENS = 2048
+FEEDBACK_TOKENS = 16384
+_SENSITIVITY_LENGTH = 256
+_SENSITIVITY_EXCERPT = 64
 _BASE_MEMORY = 400e6
 
 
@@ -42,13 +38,11 @@ class Calibrator:
         self, model: Checkpoint, text: StrPath | None, threads: int, progress: Progress | None
     ) -> None:
         self.threads, self.progress = threads, progress
-        self.tensors = {name: model.tensors[name] for name in choose.quantizable(model)}
-        floats = {n: widened(t) for n, t in model.tensors.items()}
-        self.checkpoint = replace(model, tensors=floats | self.tensors)  # Norms must be F32.
-        opened = runnable(self.checkpoint)
-        if opened.tokenizer is None:
-            raise GGToolsError("calibration needs the model's tokenizer")
-        self.model, self.tokenizer = opened.model, opened.tokenizer
+        subject = Subject.of(model)
+        self.tensors = subject.tensors
+        self.checkpoint = subject.checkpoint
+        self.model = subject.model
+        self.tokenizer = subject.tokenizer
         self.text = (
             sample.built_in_text(self.tokenizer) if text is None else LocalFile.at(text).text()
         )
@@ -92,14 +86,6 @@ class Calibrator:
     def importance(self, ids: np.ndarray) -> dict[str, imatrix.Importance]:
         with self._running():
             return measure_importance(self.model, self.tensors, ids, self.threads, self.progress)
-
-    def quick_guidance(self) -> dict[str, list[Guidance]]:
-        self.announce(QUICK_TOKENS, with_feedback=False)
-        measured = self.importance(self.ids(QUICK_TOKENS, excerpt=_QUICK_EXCERPT))
-        return {
-            name: [Guidance(row + _QUICK_FLOOR * np.median(row)) for row in entry.means()]
-            for name, entry in measured.items()
-        }
 
     @cached_property
     def sensitivities(self) -> dict[str, Sensitivity]:

@@ -1,6 +1,6 @@
 """One file of a conversion on its way to disk, and the summary that callers get of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,8 @@ from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
-from ggtools.pipeline.plan import Entry, Output, lay_out_parts
+from ggtools.pipeline.execute import Filling
+from ggtools.pipeline.plan import Entry, Output, lay_out_parts, with_types
 from ggtools.quant.codec import Guidance, Sink, is_float
 from ggtools.quant.mixes import Mix
 from ggtools.source.loading import Source
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 Sweep = Callable[[Sequence[Entry], Sink], None]
 """Encodes entries with error feedback, and hands their rows to the sink."""
+Guide = Callable[[Sequence["Job"], Filling, list[str]], Mapping[Entry, DType]]
+"""Takes tensors from the filling in a forward pass, adds notes, and returns any change of type."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Job:
     guidance: Mapping[str, Sequence[Guidance]] = field(default_factory=dict)
     sweep: Sweep | None = None
     """What supplies its quantized tensors, if the pipeline's tasks do not."""
+    guide: Guide | None = None
+    forced: Collection[str] = ()
+    """Tensors whose type the user chose."""
+    parts: Sequence[Output] = ()
+    """Its outputs, once a change of type must no longer move a tensor to another part."""
 
     @property
     def is_float_mix(self) -> bool:
@@ -86,8 +94,15 @@ class Job:
         return Entry(name, tensor, dtype, guidance, supplied=self.sweep is not None)
 
     @cached_property
-    def outputs(self) -> list[Output]:
-        return self._lay_out(with_feedback=any(entry.supplied for entry in self.entries))
+    def outputs(self) -> Sequence[Output]:
+        return self.parts or self._lay_out(with_feedback=any(e.supplied for e in self.entries))
+
+    def with_changes(self, changes: Mapping[Entry, DType]) -> "Job":
+        types = {entry.name: changes[entry] for entry in self.entries if entry in changes}
+        if not types:
+            return self
+        parts = [with_types(output, types) for output in self.outputs]
+        return replace(self, types={**self.types, **types}, parts=parts)
 
     def _lay_out(self, with_feedback: bool) -> list[Output]:
         metadata = choose.with_file_type(self.model.metadata, self.mix, self.entries)

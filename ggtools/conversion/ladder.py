@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ggtools.calibration import prior
+from ggtools.calibration.outliers import MAY_SHRINK
 from ggtools.conversion import choose
 from ggtools.conversion.budget import Budget, stated_budget
 from ggtools.conversion.job import Job
@@ -12,7 +13,7 @@ from ggtools.conversion.translate import Opened
 from ggtools.errors import GGToolsError
 from ggtools.parallel import thread_count
 from ggtools.pipeline.execute import Workers
-from ggtools.quant.codec import Guidance
+from ggtools.quant.codec import Guidance, uses_importance
 from ggtools.quant.mixes import Mix
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Ladder:
             part_limit=destination.part_limit,
             recipe_path=destination.recipe_for(mix),
             source=self._source,
+            forced=self._choices.forced,
         )
 
     @property
@@ -71,16 +73,36 @@ class Ladder:
             return {}
         return choose.imatrix_guidance(self.model, self._options.imatrix, self.notes)
 
-    def calibrated(self, workers: Workers) -> list[Job]:
-        """The jobs with each column's importance, and under `best` with their final types."""
+    @property
+    def _encodes(self) -> bool:
+        """Whether any tensor is to be quantized in a type that importance can improve."""
+        entries = (entry for job in self.jobs for entry in job.entries)
+        return any(uses_importance(entry.dtype) and not entry.verbatim for entry in entries)
+
+    def dry_run_notes(self) -> list[str]:
+        if self._options.method != "quick" or not self._encodes:
+            return []
+        return [MAY_SHRINK]
+
+    def calibrated(self, workers: Workers, notes: list[str]) -> list[Job]:
+        """The jobs with the means to find importance, and under `best` with their final types."""
         guidance = self._guidance_without_text()
-        if self._options.method == "quick":
-            guidance |= self._calibrator(workers).quick_guidance()
         jobs = [replace(job, guidance=guidance) for job in self.jobs]
-        if self._options.method != "best":
+        if self._options.method == "best":
+            calibrator = self._calibrator(workers)
+            return [job if job.is_float_mix else self._best(job, calibrator) for job in jobs]
+        if self._options.method != "quick" or not self._encodes:
             return jobs
-        calibrator = self._calibrator(workers)
-        return [job if job.is_float_mix else self._best(job, calibrator) for job in jobs]
+        from ggtools.conversion.quick import QuickCalibration
+
+        try:
+            quick = QuickCalibration(self.model, self._options.text)
+        except GGToolsError as error:
+            if self._options.runs_on_text:
+                raise
+            notes.append(f"importance comes from the norms, as the model cannot be run: {error}")
+            return jobs
+        return [replace(job, guide=quick.run) for job in jobs]
 
     def _guidance_without_text(self) -> dict[str, list[Guidance]]:
         if self._options.method == "none" or not self._quantizes:

@@ -34,12 +34,14 @@ class Quantization:
 
     @property
     def method(self) -> str:
-        default = "best" if self.has_budget else "norms"
+        default = "best" if self.has_budget else "norms" if self.imatrix else "quick"
         return (self.calibrate or default).lower()
 
     @property
     def runs_on_text(self) -> bool:
-        return self.method in ("quick", "best")
+        """Whether the user asked for that. The default does so only where it can, and pays."""
+        asked = self.calibrate or self.text or self.has_budget
+        return bool(asked) and self.method in ("quick", "best")
 
     @property
     def inputs(self) -> list[Path]:

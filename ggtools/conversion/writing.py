@@ -4,13 +4,13 @@ Each job carries its own model, source and calibration, so the files need not be
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggtools.conversion.job import Job, Sweep
+from ggtools.conversion.job import ConvertedFile, Guide, Job, Sweep
+from ggtools.dtypes import DType
 from ggtools.errors import GGToolsError
-from ggtools.pipeline.execute import Workers, fill
+from ggtools.pipeline.execute import Filling, Workers
 from ggtools.pipeline.plan import Entry, Output
 from ggtools.pipeline.staging import staged
 from ggtools.pipeline.targets import check_targets, stale_files
@@ -52,6 +52,18 @@ def _run_sweeps(jobs: Sequence[Job], sink: Sink) -> None:
         sweep(entries, sink)
 
 
+def _run_guides(jobs: Sequence[Job], filling: Filling, notes: list[str]) -> list[Job]:
+    """Jobs that share a guide run it once. Returns the jobs with their final types."""
+    jobs_of: dict[Guide, list[Job]] = {}
+    for job in jobs:
+        if job.guide:
+            jobs_of.setdefault(job.guide, []).append(job)
+    changes: dict[Entry, DType] = {}
+    for guide, group in jobs_of.items():
+        changes |= dict(guide(group, filling, notes))
+    return [job.with_changes(changes) for job in jobs]
+
+
 def _verify(
     jobs: Sequence[Job], temporaries: Mapping[Output, Path], workers: Workers
 ) -> "dict[Job, Report]":
@@ -82,11 +94,14 @@ def write(
     *,
     force: bool,
     verify: bool,
-) -> "dict[Job, Report]":
-    """With `verify`, the files get their names only once all have passed; returns the reports."""
-    outputs = _outputs(jobs)
-    with staged(outputs, inputs, force, notes=notes) as temporaries:
-        fill(outputs, temporaries, workers, partial(_run_sweeps, jobs))
-        if not verify:
-            return {}
-        return _verify(jobs, dict(zip(outputs, temporaries, strict=True)), workers)
+) -> list[ConvertedFile]:
+    """With `verify`, the files get their names only once all have passed."""
+    with staged(_outputs(jobs), inputs, force, notes=notes) as temporaries:
+        filling = Filling(_outputs(jobs), temporaries, workers)
+        jobs = _run_guides(jobs, filling, notes)
+        _run_sweeps(jobs, filling.writer.supply)
+        outputs = _outputs(jobs)
+        filling.finish(outputs)
+        paths = dict(zip(outputs, temporaries, strict=True))
+        reports = _verify(jobs, paths, workers) if verify else {}
+    return [job.summary(reports.get(job)) for job in jobs]

@@ -1,13 +1,13 @@
 """The simple parts of a model. Each field is a setting, a weight or another part."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from ggtools.model.run import Run, Weight
+from ggtools.model.run import Route, Run, Weight
 from ggtools.quant.codec import Floats
 from ggtools.tensors import select_rows
 
@@ -60,6 +60,7 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "relu": lambda x: np.maximum(x, 0),
 }
 CLAMPED_SWIGLU = "clamped_swiglu"
+_ROUTED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,15 @@ class Linear(Part):
         out = run.multiply(self.weight, x)
         if self.bias:
             out += self.bias.tensor.array()
+        return out
+
+    def by_expert(self, x: Floats, routes: Sequence[Route], run: Run) -> Floats:
+        """For a stack of experts' projections."""
+        out = run.multiply_experts(self.weight, x, routes)
+        if self.bias:
+            biases = self.bias.tensor.array()
+            for route in routes:
+                out[route.rows] += biases[route.expert]
         return out
 
     def mapped(self, change: Callable[[Weight], Weight]) -> "Linear":
@@ -204,7 +214,7 @@ class Experts(Part):
     """Applies to what the experts see, not to what the router sees."""
     scales: Weight | None = None
 
-    def _expert(self, index: int) -> FeedForward:
+    def expert(self, index: int) -> FeedForward:
         def pick(linear: Linear) -> Linear:
             return linear.mapped(lambda weight: weight.of_expert(index))
 
@@ -213,7 +223,7 @@ class Experts(Part):
             stack.gate and pick(stack.gate), pick(stack.up), pick(stack.down), stack.activation
         )
 
-    def route(self, rows: Floats, run: Run) -> Iterator[tuple[FeedForward, np.ndarray, Floats]]:
+    def route(self, rows: Floats, run: Run) -> Iterator[tuple[int, np.ndarray, Floats]]:
         """Each expert that is used, the rows that go to it, and its share in each."""
         chances = softmax(self.router(rows, run))
         chosen = np.argsort(-chances, axis=1, kind="stable")[:, : self.experts_used]
@@ -224,11 +234,32 @@ class Experts(Part):
             shares *= self.scales.tensor.array()[chosen]
         for index in np.unique(chosen):
             tokens, slots = np.nonzero(chosen == index)
-            yield self._expert(int(index)), tokens, shares[tokens, slots, None]
+            yield int(index), tokens, shares[tokens, slots, None]
+
+    def _groups(self, rows: Floats, run: Run) -> Iterator[dict[Route, Floats]]:
+        """Experts with few tokens are computed together: each alone is too little work to share."""
+        group: dict[Route, Floats] = {}
+        count = 0
+        for expert, tokens, shares in self.route(rows, run):
+            group[Route(expert, tokens, slice(count, count + len(tokens)))] = shares
+            count += len(tokens)
+            if count >= _ROUTED_AT_ONCE:
+                yield group
+                group = {}
+                count = 0
+        if group:
+            yield group
 
     def __call__(self, x: Floats, run: Run) -> Floats:
         rows = x.reshape(-1, x.shape[-1])
-        seen, out = self.input_norm(rows, run) if self.input_norm else rows, np.zeros_like(rows)
-        for expert, tokens, shares in self.route(rows, run):
-            out[tokens] += expert(seen[tokens], run.of_tokens(tokens)) * shares
+        seen = self.input_norm(rows, run) if self.input_norm else rows
+        out = np.zeros_like(rows)
+        for group in self._groups(rows, run):
+            routes, stack = list(group), self.stack
+            inputs = seen[np.concatenate([route.tokens for route in routes])]
+            gate = stack.gate.by_expert(inputs, routes, run) if stack.gate else None
+            hidden = stack.combine(gate, stack.up.by_expert(inputs, routes, run))
+            outputs = stack.down.by_expert(hidden, routes, run)
+            for route, shares in group.items():
+                out[route.tokens] += outputs[route.rows] * shares
         return out.reshape(x.shape)

@@ -1,6 +1,6 @@
 """The state of one forward pass, and its matrix multiplication."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -29,6 +29,15 @@ class Weight:
 
     def of_expert(self, index: int) -> "Weight":
         return Weight(self.name, self.tensor.item(index), index, self.tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """The tokens that go to one expert, and their `rows` among those gathered for several."""
+
+    expert: int
+    tokens: NDArray[np.intp]
+    rows: slice
 
 
 @dataclass
@@ -84,6 +93,15 @@ class Run:
 
         self.for_each_piece(compute, tensor, len(flat))
         return out.reshape(*x.shape[:-1], tensor.rows)
+
+    def multiply_experts(self, stack: Weight, x: Floats, routes: Sequence[Route]) -> Floats:
+        """Each route's rows of x by its expert's matrix."""
+        return np.concatenate(
+            [
+                self.of_tokens(route.tokens).multiply(stack.of_expert(route.expert), x[route.rows])
+                for route in routes
+            ]
+        )
 
 
 @contextmanager

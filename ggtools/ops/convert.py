@@ -69,7 +69,7 @@ def convert(
         imatrix: An importance matrix, from `calibrate` or llama-imatrix.
         tensor_types: Types to force, by pattern: {"attn_v": "q8_0"}. The first match wins.
         requantize: Allow a source GGUF that is already quantized.
-        calibrate: "none", "norms" (the default, which needs no text), "quick" or "best".
+        calibrate: "none", "norms", "quick" (the default) or "best".
         size: In place of `quant`, the most faithful file within this size, such as "900MB".
         bits: The same, in bits per weight.
         text: A text file to calibrate on, in place of the built-in text.
@@ -125,15 +125,16 @@ def convert(
     jobs = ladder.jobs
     notes = [*opened.gguf.notes, *ladder.notes]
 
-    reports = {}
-    if not dry_run:
+    if dry_run:
+        notes += ladder.dry_run_notes()
+        files = [job.summary(None) for job in jobs]
+    else:
         inputs = [*opened.paths, *quantization.inputs]
-        if quantization.runs_on_text:  # Refuse before the long run.
+        if quantization.method == "best":  # Refuse before the long run.
             writing.check_writable(jobs, inputs, force)
-        jobs = ladder.calibrated(workers)
-        reports = writing.write(jobs, inputs, workers, notes, force=force, verify=verify)
+        jobs = ladder.calibrated(workers, notes)
+        files = writing.write(jobs, inputs, workers, notes, force=force, verify=verify)
 
     for job in jobs:
         notes += oversized(job.outputs, job.part_limit)
-    files = tuple(job.summary(reports.get(job)) for job in jobs)
-    return Conversion(files, tuple(notes), time.perf_counter() - began)
+    return Conversion(tuple(files), tuple(notes), time.perf_counter() - began)

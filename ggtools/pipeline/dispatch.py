@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ggtools.errors import GGToolsError
 from ggtools.pipeline.cluster import POLL_SECONDS, thread_counter
 from ggtools.pipeline.parcels import ADVICE, Reply, parcels
-from ggtools.pipeline.plan import Task
+from ggtools.pipeline.tasks import Task
 from ggtools.quant.codec import Rows
 
 _FEWEST_IN_FLIGHT = 32

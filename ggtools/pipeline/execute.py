@@ -1,19 +1,27 @@
 """Runs a plan's tasks, on this machine's threads or on any executor, and writes the bytes."""
 
 import concurrent.futures as futures
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ggtools.dtypes import DType
-from ggtools.errors import file_errors
-from ggtools.parallel import Progress, for_each, thread_count
-from ggtools.pipeline.plan import Output, Task, tasks
-from ggtools.pipeline.staging import staged
-from ggtools.quant.codec import Rows, Sink
-from ggtools.tensors import CHUNK_WEIGHTS
+import numpy as np
 
+from ggtools.dtypes import DType
+from ggtools.parallel import Progress, for_each, thread_count
+from ggtools.pipeline.crew import Crew, Rest
+from ggtools.pipeline.plan import Entry, Output
+from ggtools.pipeline.staging import staged
+from ggtools.pipeline.tasks import Task, matrix_tasks, tensor_tasks, uses_by_tensor
+from ggtools.pipeline.writer import Writer
+from ggtools.quant.codec import Floats, Guidance, Rows
+from ggtools.quant.product import Inputs
+from ggtools.tensors import CHUNK_WEIGHTS, Tensor
+
+_LOCAL_TASK_WEIGHTS = 2 * CHUNK_WEIGHTS
 _REMOTE_TASK_WEIGHTS = 8 * CHUNK_WEIGHTS  # A request or a message costs more than a local read.
 
 
@@ -27,67 +35,108 @@ class Workers:
     remote_source: bool = False
 
 
-class _Writer:
-    """Only this process writes: several hosts cannot safely share one file."""
+@dataclass(frozen=True)
+class Matrix:
+    """A tensor, or one of its experts, as a forward pass meets it."""
 
-    def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], report: Progress | None):
-        self.outputs = outputs
-        self.paths = paths
-        self.report = report
-        self.total = sum(e.nbytes for output in outputs for e in output.entries if not e.supplied)
-        self.supplied: dict[tuple[str, DType], list[tuple[int, int]]] = {}
-        for index, output in enumerate(outputs):
-            for entry, offset in zip(output.entries, output.offsets, strict=True):
-                if entry.supplied:
-                    self.supplied.setdefault((entry.name, entry.dtype), []).append((index, offset))
-        self.done = 0
-        self.lock = threading.Lock()
-
-    def put(self, output: int, offset: int, data: bytes | memoryview) -> None:
-        name = self.outputs[output].path
-        with file_errors("write", name), open(self.paths[output], "r+b") as stream:
-            stream.seek(offset)
-            stream.write(data)
-
-    def store(self, task: Task, results: Sequence[Rows]) -> None:
-        for target, data in zip(task.targets, results, strict=True):
-            for output, offset in target.places:
-                self.put(output, offset, data.data)
-            if self.report:
-                with self.lock:
-                    self.done += data.nbytes * len(target.places)
-                    self.report("writing", self.done, self.total)
-
-    def supply(self, name: str, dtype: DType, first_row: int, data: Rows) -> None:
-        """Write rows of every supplied entry of this name and type."""
-        for output, offset in self.supplied.get((name, dtype), ()):
-            self.put(output, offset + first_row * data.shape[1], data.data)
+    expert: int | None
+    guidance: Guidance
+    inputs: Inputs
+    product: Floats
+    """Receives inputs @ matrix.T"""
 
 
-def fill(
-    outputs: Sequence[Output],
-    paths: Sequence[Path],
-    workers: Workers,
-    supplier: Callable[[Sink], None] | None = None,
-) -> None:
-    """Write the outputs into existing files. Headers go last: an unfinished file has none."""
-    writer = _Writer(outputs, paths, workers.progress)
-    threads = thread_count(workers.threads)
-    remote = workers.executor or workers.remote_source
-    work = tasks(outputs, _REMOTE_TASK_WEIGHTS if remote else CHUNK_WEIGHTS)
-    if workers.executor:
+class Filling:
+    """Fills files that exist. A forward pass may take tensors first, and so read them only once."""
+
+    def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], workers: Workers) -> None:
+        self.writer = Writer(outputs, paths, workers.progress)
+        self._executor = workers.executor
+        self._threads = thread_count(workers.threads)
+        remote = workers.executor or workers.remote_source
+        self._task_weights = _REMOTE_TASK_WEIGHTS if remote else _LOCAL_TASK_WEIGHTS
+        self._uses = uses_by_tensor(outputs)
+        self._taken: dict[Tensor, set[int | None]] = {}
+        self._guidance_of_rest: dict[Tensor, Guidance] = {}
+        self._crew = Crew(1)
+
+    def entries_of(self, tensor: Tensor) -> list[Entry]:
+        return [use.entry for use in self._uses.get(tensor, ())]
+
+    def change_types(self, tensor: Tensor, types: Mapping[Entry, DType]) -> None:
+        """To types of no more bytes. `finish` must be given the outputs as they then are."""
+        self._uses[tensor] = [
+            use._replace(entry=replace(use.entry, dtype=types.get(use.entry, use.entry.dtype)))
+            for use in self._uses[tensor]
+        ]
+
+    def guide_rest(self, tensor: Tensor, guidance: Guidance) -> None:
+        """For whatever the forward pass does not `take` of this tensor."""
+        self._guidance_of_rest[tensor] = guidance
+
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        with Crew(1 if self._executor else self._threads) as self._crew:
+            yield
+
+    def take(self, tensor: Tensor, matrices: Sequence[Matrix]) -> None:
+        """Returns when the products are ready. Encoding may go on until `taking` ends."""
+        products: dict[int, Floats] = {}
+        work = []
+        for matrix in matrices:
+            self._taken.setdefault(tensor, set()).add(matrix.expert)
+            experts = None if matrix.expert is None else range(matrix.expert, matrix.expert + 1)
+            uses = self._uses[tensor]
+            for task in matrix_tasks(
+                uses, self._task_weights, experts, matrix.guidance, matrix.inputs
+            ):
+                products[id(task)] = matrix.product[:, task.first_row :][:, : task.rows.rows]
+                work.append(task)
+        if not self._executor:
+            self._crew.run([partial(self._multiply, task, products[id(task)]) for task in work])
+            return
+
+        def store(task: Task, results: Sequence[Rows]) -> None:
+            products[id(task)][:] = results[-1].view(np.float32)
+            self.writer.store(task, results[:-1])
+
         from ggtools.pipeline.dispatch import run_on  # Local work never needs it.
 
-        run_on(workers.executor, work, writer.store, threads)
-    else:
-        for_each(lambda task: writer.store(task, task.run()), work, threads)
-    if supplier:
-        supplier(writer.supply)
-    for index, output in enumerate(outputs):
-        writer.put(index, 0, output.header)
+        run_on(self._executor, work, store, self._threads)
+
+    def _multiply(self, task: Task, product: Floats) -> Rest:
+        assert task.inputs
+        data = task.read()
+        task.inputs.times(data, task.rows.dtype, product)
+        return lambda: self.writer.store(task, task.encode(data))
+
+    def _remaining_tasks(self) -> Iterator[Task]:
+        for tensor, uses in self._uses.items():
+            taken = self._taken.get(tensor, set())
+            guidance = self._guidance_of_rest.get(tensor)
+            if not taken and not guidance:
+                yield from tensor_tasks(uses, self._task_weights)
+            elif not taken:
+                yield from matrix_tasks(uses, self._task_weights, None, guidance)
+            elif None not in taken:
+                ends = [-1, *sorted(each for each in taken if each is not None), tensor.shape[0]]
+                gaps = (range(low + 1, high) for low, high in itertools.pairwise(ends))
+                for experts in filter(None, gaps):
+                    yield from matrix_tasks(uses, self._task_weights, experts, guidance)
+
+    def finish(self, outputs: Sequence[Output] | None = None) -> None:
+        """Write all that is left. Headers go last: an unfinished file has none."""
+        work = self._remaining_tasks()
+        if self._executor:
+            from ggtools.pipeline.dispatch import run_on
+
+            run_on(self._executor, work, self.writer.store, self._threads)
+        else:
+            for_each(lambda task: self.writer.store(task, task.run()), work, self._threads)
+        self.writer.close(outputs or self.writer.outputs)
 
 
 def write(outputs: Sequence[Output], inputs: Iterable[Path], force: bool, workers: Workers) -> None:
     """Write the outputs whole, or not at all."""
     with staged(outputs, inputs, force) as paths:
-        fill(outputs, paths, workers)
+        Filling(outputs, paths, workers).finish()

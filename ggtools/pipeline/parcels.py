@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 import ggtools
 from ggtools.errors import GGToolsError, file_errors
 from ggtools.files import LocalFile
-from ggtools.pipeline.plan import Task
+from ggtools.pipeline.tasks import Task
 from ggtools.quant.codec import Rows
 from ggtools.tensors import Transposed, release_matrices
 

@@ -1,25 +1,24 @@
-"""Lays out output files, and cuts the work of filling them into independent tasks."""
+"""Lays out output files: the place of every byte follows from headers alone."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from ggtools.dtypes import DTYPES, DType
+from ggtools.dtypes import DType
 from ggtools.errors import GGToolsError
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Metadata
 from ggtools.formats.parts import part_path
-from ggtools.quant.codec import Guidance, Rows, encode, naming
-from ggtools.tensors import CHUNK_WEIGHTS, Stored, Tensor
+from ggtools.quant.codec import Guidance
+from ggtools.tensors import Tensor
 
 Format = Literal["gguf", "safetensors"]
 
 MAX_PARTS = 65535
-_COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +51,7 @@ class Output:
     size: int
     entries: Sequence[Entry] = ()
     offsets: Sequence[int] = ()
+    metadata: Metadata = field(default_factory=dict)
 
     @classmethod
     def of_text(cls, path: Path, text: str) -> "Output":
@@ -62,7 +62,7 @@ class Output:
 def lay_out(path: Path, form: Format, metadata: Metadata, entries: Sequence[Entry]) -> Output:
     layout = gguf.layout if form == "gguf" else safetensors.layout
     header, offsets, size = layout(metadata, {e.name: (e.tensor.shape, e.dtype) for e in entries})
-    return Output(path, header, size, entries, offsets)
+    return Output(path, header, size, entries, offsets, metadata)
 
 
 def _grouped(
@@ -127,78 +127,10 @@ def shard_index(path: Path, shards: Sequence[Output]) -> Output:
     return Output.of_text(path, json.dumps(index, indent=2) + "\n")
 
 
-@dataclass(frozen=True, eq=False)
-class Target:
-    """One encoding of a task's rows, and each (output, offset) that receives it."""
-
-    dtype: DType
-    guidance: Guidance | None
-    verbatim: bool
-    places: list[tuple[int, int]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Task:
-    """Reads some rows once and encodes them for every output. It can be sent to another host."""
-
-    name: str
-    rows: Tensor
-    targets: Sequence[Target]
-
-    def run(self) -> list[Rows]:
-        data = self.rows.read(0, self.rows.rows)
-        dtype = self.rows.dtype
-        with naming(self.name):
-            return [
-                data if target.verbatim else encode(data, dtype, target.dtype, target.guidance)
-                for target in self.targets
-            ]
-
-
-def _copy_tasks(entry: Entry, tensor: Stored, output: int, offset: int) -> Iterator[Task]:
-    """Stored bytes are cut without regard to rows, which may be of any length."""
-    for start in range(0, tensor.nbytes, _COPY_BYTES):
-        count = min(_COPY_BYTES, tensor.nbytes - start)
-        piece = Stored(tensor.file, tensor.offset + start, (count,), DTYPES["U8"])
-        yield Task(entry.name, piece, [Target(piece.dtype, None, True, [(output, offset + start)])])
-
-
-def _row_tasks(uses: Sequence[tuple[Entry, int, int]], weights: int) -> Iterator[Task]:
-    name = uses[0][0].name
-    tensor = uses[0][0].tensor
-    # Experts with their own guidance are never mixed in one task.
-    experts = max(len(entry.guidance) for entry, _, _ in uses) or 1
-    height = tensor.rows // experts
-    for expert in range(experts):
-        matrix = tensor.window(expert * height, (height, tensor.columns))
-        for start, stop in matrix.chunks(weights):
-            first = expert * height + start
-            targets: dict[tuple[DType, int], Target] = {}
-            for entry, output, offset in uses:
-                guidance = entry.guidance[expert % len(entry.guidance)] if entry.guidance else None
-                target = Target(entry.dtype, guidance, entry.verbatim)
-                target = targets.setdefault((entry.dtype, id(guidance)), target)
-                target.places.append((output, offset + entry.dtype.nbytes(first * tensor.columns)))
-            rows = tensor.window(first, (stop - start, tensor.columns))
-            yield Task(name, rows, list(targets.values()))
-
-
-def _uses(outputs: Sequence[Output]) -> Mapping[Tensor, list[tuple[Entry, int, int]]]:
-    uses: dict[Tensor, list[tuple[Entry, int, int]]] = {}
-    for index, output in enumerate(outputs):
-        for entry, offset in zip(output.entries, output.offsets, strict=True):
-            if not entry.supplied:
-                uses.setdefault(entry.tensor, []).append((entry, index, offset))
-    return uses
-
-
-def tasks(outputs: Sequence[Output], weights: int = CHUNK_WEIGHTS) -> Iterator[Task]:
-    """Everything but the headers. The bytes do not depend on `weights`, a task's size."""
-    for tensor, uses in _uses(outputs).items():
-        if isinstance(tensor, Stored) and len(uses) == 1 and uses[0][0].verbatim:
-            yield from _copy_tasks(uses[0][0], tensor, *uses[0][1:])
-        else:
-            yield from _row_tasks(uses, weights)
+def with_types(output: Output, types: Mapping[str, DType]) -> Output:
+    """The same GGUF file, or part, with some tensors in other types."""
+    entries = [replace(e, dtype=types.get(e.name, e.dtype)) for e in output.entries]
+    return lay_out(output.path, "gguf", output.metadata, entries)
 
 
 def oversized(outputs: Sequence[Output], limit: int | None) -> list[str]:

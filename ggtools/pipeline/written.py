@@ -10,7 +10,7 @@ from ggtools.errors import GGToolsError, file_errors
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
-from ggtools.pipeline.execute import Workers, fill
+from ggtools.pipeline.execute import Filling, Workers
 from ggtools.pipeline.plan import Entry, Format, Output
 from ggtools.pipeline.staging import staged
 
@@ -83,7 +83,7 @@ def write_all(
             with file_errors("make the folder", each):
                 each.mkdir()
         with staged(outputs, inputs, force, folder=folder, in_place=in_place, notes=notes) as paths:
-            fill(outputs, paths, workers)
+            Filling(outputs, paths, workers).finish()
     except BaseException:
         for each in reversed(made):
             with contextlib.suppress(OSError):

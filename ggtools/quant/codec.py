@@ -38,6 +38,9 @@ _FP8_TYPES = {
 class BadValuesError(GGToolsError):
     """Values that cannot be stored. The message continues a sentence that names the tensor."""
 
+    def naming(self, tensor: str) -> GGToolsError:
+        return GGToolsError(f"tensor {tensor} {self}")
+
 
 @contextmanager
 def naming(tensor: str) -> Iterator[None]:
@@ -45,9 +48,10 @@ def naming(tensor: str) -> Iterator[None]:
     try:
         yield
     except BadValuesError as error:
-        raise GGToolsError(f"tensor {tensor} {error}") from None
+        raise error.naming(tensor) from None
 
 
+@functools.cache
 def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
     from ggtools.quant import jit  # Commands that only read headers never load LLVM.
 
@@ -56,7 +60,7 @@ def kernel(module: str, builder: str, *arguments: str) -> Callable[..., int]:
 
 def address_of(array: np.ndarray) -> int:
     """Several times faster than `array.ctypes.data`, and each task needs a few under the GIL."""
-    if array.flags.writeable and array.size:
+    if array.flags.carray and array.size:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data
 
@@ -80,9 +84,9 @@ def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
         return out[0, : count * target.size].reshape(len(rows), -1), peak
     width = rows.shape[1] // source.size * target.size
     out = rows if source == target else aligned_rows(len(rows), width)
-    address = 0 if out is rows else out.ctypes.data
+    address = 0 if out is rows else address_of(out)
     cast = kernel("floats", "build_cast")
-    peak = cast(rows.ctypes.data, FLOATS.index(source), count, address, FLOATS.index(target))
+    peak = cast(address_of(rows), FLOATS.index(source), count, address, FLOATS.index(target))
     return out, _as_float(peak)
 
 
@@ -97,8 +101,8 @@ def decode(rows: Rows, dtype: DType, grid: Floats | None = None) -> Floats:
         blocks = rows.shape[1] // dtype.size
         out = aligned_rows(len(rows), 4 * blocks * dtype.block).view(np.float32)
         run = kernel("decode", "build_decode", dtype.name)
-        grid_address = 0 if grid is None else grid.ctypes.data
-        run(rows.ctypes.data, len(rows), blocks, out.ctypes.data, grid_address)
+        grid_address = 0 if grid is None else address_of(grid)
+        run(address_of(rows), len(rows), blocks, address_of(out), grid_address)
         return out
     if dtype.name in _NUMPY_TYPES:
         with np.errstate(over="ignore"):
@@ -125,11 +129,6 @@ def _uniform(columns: int) -> Floats:
     return np.ones(columns, np.float32)
 
 
-def _usable(importance: Floats) -> Floats:
-    """Scale importance to at most 1 and keep it above 0, so that no sum degenerates."""
-    return np.maximum(importance / (importance.max() or 1), 1e-9, dtype=np.float32)
-
-
 @dataclass(frozen=True, eq=False)
 class Guidance:
     """What the search is told about the columns."""
@@ -142,12 +141,17 @@ class Guidance:
     """For rows of one block. Its first row is the order in which to round the columns; row
     k + 1 holds the share of each earlier step's error that is added before step k."""
 
+    @functools.cached_property
+    def weights(self) -> Floats:
+        """The importance, at most 1 and above 0, so that no sum degenerates."""
+        return np.maximum(self.importance / (self.importance.max() or 1), 1e-9, dtype=np.float32)
+
 
 def _quantize(
     rows: Rows, source: DType, target: DType, guidance: Guidance | None
 ) -> tuple[Rows, float]:
     columns = rows.shape[1] // source.size
-    weights = _uniform(columns) if guidance is None else _usable(guidance.importance)
+    weights = _uniform(columns) if guidance is None else guidance.weights
     feedback = guidance.feedback if guidance else None
     fits = feedback is None or (
         feedback.shape == (target.block + 1, columns) == (columns + 1, columns)
@@ -159,9 +163,9 @@ def _quantize(
         "encode", "build_encode", target.name, "nearest" if feedback is None else "feedback"
     )
     bits = run(
-        rows.ctypes.data, FLOATS.index(source), len(rows), columns // target.block,
-        weights.ctypes.data, bool(guidance and guidance.thorough),
-        0 if feedback is None else feedback.ctypes.data, out.ctypes.data,
+        address_of(rows), FLOATS.index(source), len(rows), columns // target.block,
+        address_of(weights), bool(guidance and guidance.thorough),
+        0 if feedback is None else address_of(feedback), address_of(out),
     )  # fmt: skip
     return out, _as_float(bits)
 
@@ -193,9 +197,14 @@ def transpose(matrix: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(matrix.T)
     out = aligned_rows(width, size * height).view(matrix.dtype)
     run = kernel("floats", "build_transpose")
-    run(matrix.ctypes.data, stride, height, width, size, out.ctypes.data)
+    run(matrix.ctypes.data, stride, height, width, size, address_of(out))
     return out
 
 
 def is_float(dtype: DType) -> bool:
     return dtype in FLOATS or dtype == F64
+
+
+def uses_importance(dtype: DType) -> bool:
+    """Q8_0 has no search: its scale is always that of the largest value."""
+    return dtype.quantized and dtype.name != "Q8_0"

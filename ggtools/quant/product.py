@@ -35,6 +35,11 @@ class Inputs:
         groups = x.reshape(len(x) // together, together, x.shape[1]).swapaxes(1, 2)
         self._groups = np.ascontiguousarray(groups, np.float32)
 
+    def __reduce__(self) -> tuple[type, tuple[Floats]]:
+        """Another host may need another layout."""
+        x = self._groups.swapaxes(1, 2).reshape(-1, self._groups.shape[1])
+        return Inputs, (x[: self.tokens, : self.columns],)
+
     def times(self, rows: Rows, dtype: DType, out: Floats | None = None) -> Floats:
         """x @ rows.T"""
         if dtype not in FLOATS and dtype not in READABLE_LAYOUTS:

@@ -3,7 +3,6 @@
 import json
 
 import ggtools
-from ggtools.conversion.calibrator import QUICK_TOKENS
 from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles

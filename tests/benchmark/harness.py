@@ -15,8 +15,10 @@ import ggtools
 from tests.support import oracles
 
 THREADS = 2
+KL_CHUNKS = 8
 MODELS = {
     "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "GPT-2": "openai-community/gpt2",
 }
@@ -206,7 +208,7 @@ class Bench:
         name = self.their_path(model, mix, chunks).name
         return self.keep(name, lambda: self.quantize(source, mix, imatrix))
 
-    def kl(self, model, file, text=None, activations="float"):
+    def kl(self, model, file, text=None, activations="8-bit"):
         """By llama-perplexity. The figures of files that are kept are kept too.
 
         conda-forge's build hands a batch to BLAS in float32. Ours, which has no BLAS, rounds the
@@ -215,12 +217,12 @@ class Bench:
         judge = {"float": oracles.older_program, "8-bit": oracles.program}[activations](
             "llama-perplexity"
         )
-        text, chunks = Path(text or self.evaluation_text), 4 if model == LARGE else 8
+        text = Path(text or self.evaluation_text)
         base = self.work / f"{model}-{text.stem}-{activations}.kld"
         record = file.with_name(f"{file.name}.{text.stem}-{activations}.json")
         command = [judge, "-c", 512, "-t", THREADS, "--kl-divergence-base", base]
         if not base.exists():
-            oracles.run(*command, "-m", self.lossless(model), "-f", text, "--chunks", chunks)
+            oracles.run(*command, "-m", self.lossless(model), "-f", text, "--chunks", KL_CHUNKS)
         if not record.exists() or record.stat().st_mtime < file.stat().st_mtime:
             done = oracles.run(*command, "-m", file, "--kl-divergence")
             figures = re.search(r"Mean +KLD: +(\S+) . +(\S+)", (done.stdout + done.stderr).decode())

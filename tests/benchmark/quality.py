@@ -1,9 +1,9 @@
 """Weight error and KL divergence, beside llama-quantize's files."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 
 import ggtools
-from ggtools.checks.weights import Sums, measure
 from ggtools.quant.mixes import MIXES
 from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
 
@@ -20,15 +20,13 @@ def ours(bench, model, mix, method="norms", imatrix=None):
 
 
 def error_by_type(source, file):
-    tensors = {name: t for name, t in ggtools.open(file).tensors.items() if t.dtype.quantized}
-    reference, totals = ggtools.open(source).tensors, defaultdict(Sums)
-    for tensor, sums in zip(
-        tensors.values(),
-        measure([(reference[n], t) for n, t in tensors.items()], THREADS, None),
-        strict=True,
-    ):
-        totals[tensor.dtype.name] += sums
-    return {name: sums.relative_error for name, sums in totals.items()}
+    """RMS error, over all the weights of each type."""
+    squares, counts = Counter(), Counter()
+    for change in ggtools.diff(source, file, threads=THREADS).changed:
+        count = math.prod(change.shapes[0])
+        squares[change.types[1]] += change.rmse**2 * count
+        counts[change.types[1]] += count
+    return {name: math.sqrt(squares[name] / counts[name]) for name in squares if name[0] == "Q"}
 
 
 def default_search(bench):

@@ -1,10 +1,13 @@
 """Chooses one type for each tensor: the least total cost within a number of bytes."""
 
+import bisect
+import functools
 from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
 
+from ggtools.calibration import speed
 from ggtools.dtypes import DType
 
 Options: TypeAlias = Mapping[DType, tuple[int, float]]
@@ -12,6 +15,8 @@ Options: TypeAlias = Mapping[DType, tuple[int, float]]
 
 _STEPS_PER_TENSOR = 256
 _ALIGNMENT = 32
+_PRICES = np.geomspace(1e-3, 1e3, 256)
+"""Of time, relative to the free choice's cost over its time."""
 
 
 def allocate(tensors: Mapping[str, Options], budget: int, least: int) -> dict[str, DType]:
@@ -46,3 +51,30 @@ def allocate(tensors: Mapping[str, Options], budget: int, least: int) -> dict[st
         chosen[name] = list(options)[pick[total]]
         total -= -(-(options[chosen[name]][0] - smallest[name]) // unit)
     return chosen
+
+
+def allocate_in_time(
+    tensors: Mapping[str, Options], budget: int, least: int, work: Mapping[str, float], time: float
+) -> dict[str, DType]:
+    """`allocate`, with the lowest price on time that keeps the generation time within `time`."""
+    free = allocate(tensors, budget, least)
+    if (free_time := speed.generation_time(free, work)) <= time:
+        return free
+    unit = sum(tensors[name][dtype][1] for name, dtype in free.items()) / free_time
+
+    @functools.cache
+    def choice(price: float) -> dict[str, DType]:
+        priced = {
+            name: {
+                dtype: (size, cost + price * unit * work.get(name, 0) * speed.cost(dtype))
+                for dtype, (size, cost) in options.items()
+            }
+            for name, options in tensors.items()
+        }
+        return allocate(priced, budget, least)
+
+    def is_fast(price: float) -> bool:
+        return speed.generation_time(choice(price), work) <= time
+
+    prices = _PRICES.tolist()
+    return choice(prices[bisect.bisect_left(prices[:-1], True, key=is_fast)])

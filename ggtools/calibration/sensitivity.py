@@ -42,6 +42,24 @@ class Sensitivity:
     """For queries and keys, the covariance of the gradient within each head."""
     input_rounding: dict[int, float] = field(default_factory=dict)
     """What it costs to round the inputs to 8 bits, by the size of the blocks that share a scale."""
+    work: float = 0.0
+    """How many of its weights a token is multiplied by."""
+
+
+class _RoundingErrors:
+    """Of the latest inputs, which queries, keys and values share, as do gate and up."""
+
+    def __init__(self) -> None:
+        self._inputs: Floats | None = None
+        self._by_block: dict[int, Floats] = {}
+
+    def of(self, x: Floats) -> dict[int, Floats]:
+        held = self._inputs  # Holding them keeps their address unique.
+        if held is None or (held.ctypes.data, held.shape) != (x.ctypes.data, x.shape):
+            blocks = (each for each in (SMALL_BLOCK, LARGE_BLOCK) if x.shape[1] % each == 0)
+            self._by_block = {block: round_activations(x, block) - x for block in blocks}
+            self._inputs = x
+        return self._by_block
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
@@ -86,6 +104,7 @@ def measure_sensitivity(
 ) -> dict[str, Sensitivity]:
     found: dict[str, Sensitivity] = {}
     by_head: dict[str, Floats] = {}
+    rounding = _RoundingErrors()
 
     def add(name: str, columns: Floats) -> None:
         entry = found.setdefault(name, Sensitivity(np.zeros_like(columns)))
@@ -93,10 +112,12 @@ def measure_sensitivity(
 
     def on_gradient(weight: Weight, x: Floats, g: Floats, to_inputs: Floats) -> None:
         add(weight.name, np.vecdot(g, g) @ np.square(x))
-        costs = found[weight.name].input_rounding
-        for block in (each for each in (SMALL_BLOCK, LARGE_BLOCK) if x.shape[1] % each == 0):
-            effects = np.vecdot(to_inputs, round_activations(x, block) - x)
-            costs[block] = costs.get(block, 0) + float(effects @ effects) / (2 * ids.size)
+        known = found[weight.name]
+        known.work += len(x) * weight.tensor.count / ids.size
+        for block, errors in rounding.of(x).items():
+            effects = np.vecdot(to_inputs, errors)
+            cost = float(effects @ effects) / (2 * ids.size)
+            known.input_rounding[block] = known.input_rounding.get(block, 0) + cost
 
     def on_heads(weight: Weight, g: Floats) -> None:
         if weight.tensor is tensors.get(weight.name):  # Not a part of a fused tensor.

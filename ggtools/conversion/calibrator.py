@@ -1,13 +1,14 @@
 """Runs a model on text, for `convert` and `calibrate`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
-from ggtools.calibration import sample
-from ggtools.calibration.allocation import allocate
+from ggtools.calibration import sample, speed
+from ggtools.calibration.allocation import allocate_in_time
 from ggtools.calibration.inputs import NotFiniteError, measure_importance
 from ggtools.calibration.sensitivity import Sensitivity, estimate_costs, measure_sensitivity
 from ggtools.calibration.sweep import Sweep
@@ -95,12 +96,21 @@ class Calibrator:
             return measure_sensitivity(self.model, self.tensors, ids, self.threads, self.progress)
 
     def best_types(
-        self, options: Mapping[str, Mapping[DType, int]], budget: int, least: int
+        self,
+        plain: Mapping[str, DType] | None,
+        options: Mapping[str, Mapping[DType, int]],
+        budget: int,
+        least: int,
     ) -> dict[str, DType]:
-        """`options` gives each tensor's bytes in each type that it may take."""
+        """`options` gives each tensor's bytes in each type that it may take.
+
+        The choice generates about as fast as the types `plain`, if there are any.
+        """
         with self._running():
             table = estimate_costs(self.tensors, options, self.sensitivities, self.threads)
-        return allocate(table, budget, least)
+        work = {name: known.work for name, known in self.sensitivities.items() if name in table}
+        time = speed.SLOWDOWN * speed.generation_time(plain, work) if plain else math.inf
+        return allocate_in_time(table, budget, least, work, time)
 
     def sweep(self, entries: Sequence[Entry], sink: Sink) -> None:
         wanted: dict[str, list[DType]] = {}

@@ -1,6 +1,7 @@
 """Plans the files of one model, one for each mix. They share its reading and its calibration."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ggtools.calibration import prior
@@ -120,5 +121,5 @@ class Ladder:
         budget = Budget(self.model, self._choices, job.size_with)
         # Where a recipe forces every type, nothing can shrink to make room for the sweep's key.
         limit = self._byte_limit or max(job.size, job.size_with(budget.smallest()))
-        types = budget.spend(limit, calibrator.best_types)
+        types = budget.spend(limit, partial(calibrator.best_types, job.types if job.mix else None))
         return replace(job, types=types, fallbacks={}, sweep=calibrator.sweep)

@@ -15,6 +15,7 @@ from ggtools.parallel import Progress
 from ggtools.quant.codec import Floats
 
 _LOGITS_AT_ONCE = 1 << 23
+_FEWEST_PROBED = 16
 _ARITHMETIC_NOISE = 2e-3
 
 
@@ -56,38 +57,37 @@ def _layer_error(before: Floats, expected: Floats, got: Floats) -> float:
 class _Batch:
     """A file runs each sequence in floats and, if it is quantized, again as on a CPU.
 
-    With `probing`, the first sequence runs once more in each file, and in its twin beside the
-    source. Those two are reset to the source's state before each layer.
+    The first `probed` tokens run once more in each file, and in its twin beside the source. Those
+    two are reset to the source's state before each layer.
     """
 
     def __init__(
-        self,
-        source: Model,
-        files: Sequence[Contender],
-        ids: np.ndarray,
-        threads: int,
-        probing: bool,
+        self, source: Model, files: Sequence[Contender], ids: np.ndarray, threads: int, probed: int
     ) -> None:
-        self.source, self.files, self.ids, self.probing = source, files, ids, probing
-        count = len(ids)
-        probe = ids[:1] if probing else ids[:0]
+        self.source = source
+        self.files = files
+        self.ids = ids
+        self.probed = probed
+        probe = ids[:1] if probed else ids[:0]
         source_ids = np.concatenate([ids, *(probe for _ in files)])
+        starts = [ids.size + n * probe.size for n in range(len(files))]
         self.source_run = SourceRun(
             source_ids,
             threads,
-            rounds_yarn=np.arange(len(source_ids)) >= count,
+            rounds_yarn=np.arange(len(source_ids)) >= len(ids),
+            own=range(ids.size),
             tallies=[file.tally for file in files],
-            first_twin=count if probing else None,
+            twins=[range(start, start + probed) for start in starts],
         )
-        self.runs = [
-            FileRun(np.concatenate([ids, ids, probe]), threads, on_cpu=range(count, 2 * count))
-            if file.is_quantized
-            else FileRun(np.concatenate([ids, probe]), threads)
-            for file in files
-        ]
+        self.runs = []
+        for file in files:
+            again = ids if file.is_quantized else ids[:0]
+            on_cpu = range(ids.size, ids.size + again.size)
+            file_ids = np.concatenate([ids, again, probe])
+            self.runs.append(FileRun(file_ids, threads, on_cpu=on_cpu, unused=probe.size - probed))
         self.state = source.embed(self.source_run)
         self.states = [file.model.embed(run) for file, run in zip(files, self.runs, strict=True)]
-        if probing and source.inputs.layer_inputs:
+        if probed and source.inputs.layer_inputs:
             self._share_layer_inputs()
 
     def _share_layer_inputs(self) -> None:
@@ -102,13 +102,14 @@ class _Batch:
         self.state[len(self.ids) :] = before
         self.state = self.source.layers[index](self.state, self.source_run)
         for n, file in enumerate(self.files):
-            if self.probing:
+            if self.probed:
                 self.states[n][-1] = before
             self.states[n] = file.model.layers[index](self.states[n], self.runs[n])
-            if self.probing:
-                got, twin = self.states[n][-1], self.state[len(self.ids) + n]
-                file.layer_errors.append(_layer_error(before, self.state[0], got))
-                file.layer_surprises.append(_layer_error(before, twin, got))
+            if self.probed:
+                states = before, self.state[0], self.state[len(self.ids) + n], self.states[n][-1]
+                start, source, twin, got = (each[: self.probed] for each in states)
+                file.layer_errors.append(_layer_error(start, source, got))
+                file.layer_surprises.append(_layer_error(start, twin, got))
 
     def score(self) -> None:
         count, width = self.ids.size, self.state.shape[-1]
@@ -126,6 +127,11 @@ class _Batch:
                 file.score.add(expected, logits[: len(tokens)], on_cpu)
 
 
+def _probed_tokens(length: int) -> int:
+    """A sequence's start will do, since no token depends on a later one."""
+    return min(max(length // 4, _FEWEST_PROBED), length)
+
+
 def run_side_by_side(
     source: Model,
     files: Sequence[Contender],
@@ -137,7 +143,8 @@ def run_side_by_side(
     """Each batch is (sequences, positions). Layers are probed on the first."""
     layers, done = len(source.layers), 0
     for number, ids in enumerate(batches):
-        batch = _Batch(source, files, ids, threads, probing=number == 0)
+        probed = _probed_tokens(ids.shape[1]) if number == 0 else 0
+        batch = _Batch(source, files, ids, threads, probed)
         for index in range(layers):
             batch.run_layer(index)
             done += ids.size

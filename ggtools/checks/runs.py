@@ -17,18 +17,20 @@ from ggtools.quant.product import Inputs
 class SourceRun(Run):
     """Runs the source, and shows each weight that it reads to the files' tallies.
 
-    From sequence `first_twin` on, there is one twin for each file. A twin runs the source's graph
-    on the file's decoded weights, as far as their type explains them. So it is what the file
-    should compute.
+    A twin runs the source's graph on a file's decoded weights, as far as their type explains them.
+    So it is what that file should compute.
     """
 
+    own: range = range(0)
+    """The tokens, in `ids.flat`, that run on the source's weights."""
     tallies: Sequence[Tally] = ()
-    first_twin: int | None = None
+    twins: Sequence[range] = ()
+    """The tokens of each file's twin. Those of no range are not multiplied."""
 
     def multiply(self, weight: Weight, x: Floats) -> Floats:
         flat = np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
-        out = np.empty((len(flat), weight.tensor.rows), np.float32)
-        own = self.rows_of(0, self.first_twin or len(self.ids))
+        out = np.zeros((len(flat), weight.tensor.rows), np.float32)
+        own = self.rows_between(self.own.start, self.own.stop)
         inputs = flat[own] if own.stop else flat  # Only a twin may have reached an expert.
         top = (weight.expert or 0) * weight.tensor.rows
         pairs = [tally.pair_of(weight.stack or weight.tensor) for tally in self.tallies]
@@ -37,13 +39,13 @@ class SourceRun(Run):
             for pair, tally in zip(pairs, self.tallies, strict=True)
         ]
 
-        twins = [self._twin_rows(index) for index in range(len(pairs))]
+        twins = [self.rows_between(twin.start, twin.stop) for twin in self.twins]
         own_inputs, *twin_inputs = (Inputs(flat[rows]) for rows in (own, *twins))
 
         def compute(rows: tuple[int, int]) -> None:
             stored, outputs = weight.tensor.read(*rows), slice(*rows)
             own_inputs.times(stored, weight.tensor.dtype, out[own, outputs])
-            if not any(fresh) and self.first_twin is None:
+            if not any(fresh) and not any(each.tokens for each in twin_inputs):
                 return
             source = decode(stored, weight.tensor.dtype)
             for n, (tally, pair) in enumerate(zip(self.tallies, pairs, strict=True)):
@@ -57,22 +59,23 @@ class SourceRun(Run):
         self.for_each_piece(compute, weight.tensor, len(flat))
         return out.reshape(*x.shape[:-1], -1)
 
-    def _twin_rows(self, index: int) -> slice:
-        if self.first_twin is None:
-            return slice(0, 0)
-        return self.rows_of(self.first_twin + index, self.first_twin + index + 1)
-
 
 @dataclass
 class FileRun(Run):
-    """Runs a file. In the sequences `on_cpu`, weights get 8-bit inputs, as in llama.cpp."""
+    """Runs a file. Its ranges are of tokens, in `ids.flat`."""
 
     on_cpu: range = range(0)
+    """These get 8-bit inputs for quantized weights, as in llama.cpp."""
+    unused: int = 0
+    """So many tokens at the end are not multiplied."""
 
     def multiply(self, weight: Weight, x: Floats) -> Floats:
+        flat = x.reshape(-1, x.shape[-1])
+        used = self.rows_between(0, self.ids.size - self.unused)
         if self.on_cpu and (block := activation_block(weight.tensor.dtype)):
-            rows = self.rows_of(self.on_cpu.start, self.on_cpu.stop)
-            x = x.copy()
-            flat = x.reshape(-1, x.shape[-1])
+            rows = self.rows_between(self.on_cpu.start, self.on_cpu.stop)
+            flat = flat.copy()
             flat[rows] = round_activations(flat[rows], block)
-        return super().multiply(weight, x)
+        out = np.zeros((len(flat), weight.tensor.rows), np.float32)
+        self.multiply_into(out[used], weight.tensor, flat[used])
+        return out.reshape(*x.shape[:-1], -1)

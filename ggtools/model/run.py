@@ -66,10 +66,11 @@ class Run:
     def of_tokens(self, tokens: NDArray[np.intp]) -> Self:
         return replace(self, tokens=tokens)
 
-    def rows_of(self, first: int, stop: int) -> slice:
-        """The rows of a multiplication's input that belong to this range of sequences."""
-        ends = first * self.ids.shape[1], stop * self.ids.shape[1]
-        return slice(*(ends if self.tokens is None else np.searchsorted(self.tokens, ends)))
+    def rows_between(self, first: int, stop: int) -> slice:
+        """The rows of a multiplication's input that hold this range of `ids.flat`."""
+        if self.tokens is None:
+            return slice(first, stop)
+        return slice(*np.searchsorted(self.tokens, (first, stop)).tolist())
 
     def for_each_piece(
         self, function: Callable[[tuple[int, int]], None], tensor: Tensor, inputs: int
@@ -77,22 +78,25 @@ class Run:
         """Share out ranges of a weight's rows, for a multiplication by `inputs` rows."""
         # Every piece reads all the inputs, so many inputs call for taller pieces.
         height = min(inputs, 512, -(-tensor.rows // 2))
-        pieces = list(tensor.chunks(max(CHUNK_WEIGHTS, height * tensor.columns)))
+        pieces = list(tensor.chunks(max(2 * CHUNK_WEIGHTS, height * tensor.columns)))
         for_each(function, pieces, min(self.threads, len(pieces)))
 
     def multiply(self, weight: Weight, x: Floats) -> Floats:
-        """x @ weight.T, decoding a few rows of the weight at a time."""
-        tensor, flat = weight.tensor, np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
+        """x @ weight.T"""
+        flat = np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
         if self.observer:
             self.observer(weight, flat)
-        inputs = Inputs(flat)
-        out = np.empty((len(flat), tensor.rows), np.float32)
+        out = np.empty((len(flat), weight.tensor.rows), np.float32)
+        self.multiply_into(out, weight.tensor, flat)
+        return out.reshape(*x.shape[:-1], -1)
+
+    def multiply_into(self, out: Floats, tensor: Tensor, x: Floats) -> None:
+        inputs = Inputs(x)
 
         def compute(rows: tuple[int, int]) -> None:
             inputs.times(tensor.read(*rows), tensor.dtype, out[:, slice(*rows)])
 
-        self.for_each_piece(compute, tensor, len(flat))
-        return out.reshape(*x.shape[:-1], tensor.rows)
+        self.for_each_piece(compute, tensor, len(x))
 
     def multiply_experts(self, stack: Weight, x: Floats, routes: Sequence[Route]) -> Floats:
         """Each route's rows of x by its expert's matrix."""

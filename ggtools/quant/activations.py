@@ -18,7 +18,8 @@ def activation_block(dtype: DType) -> int | None:
 def round_activations(x: Floats, block: int) -> Floats:
     """To 8 bits, with the largest value of each block at 127."""
     blocks = x.reshape(-1, block)
-    steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, 1e-30)
+    peaks = np.abs(blocks).view(np.int32).max(axis=1, keepdims=True)  # Integers reduce faster.
+    steps = np.maximum(peaks.view(np.float32) / 127, 1e-30)
     rounded: Floats = np.rint(blocks / steps)
     rounded *= steps.astype(np.float16) if block == SMALL_BLOCK else steps
     return rounded.reshape(x.shape)

@@ -101,7 +101,7 @@ def _show_parameters(result: "Size") -> None:
 
 
 def _show_file_sizes(result: "Size") -> None:
-    say("file size")
+    say("file size, at most")
     rows = [
         (mix, format_size(nbytes), f"{8 * nbytes / result.parameters:.2f} bits per weight")
         for mix, nbytes in result.file_sizes.items()

@@ -7,7 +7,8 @@ from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
 
-_MIXES = ("q4_k_m", "q3_k_m")
+_MIXES = ("q4_k_m", "q3_k_m", "q2_k")
+_BEST = {(LARGE, "q4_k_m"), ("GPT-2", "q4_k_m")}
 _SOURCES = ("src/llama-grammar.cpp", "ggml/src/ggml-alloc.c", "common/arg.cpp", "src/unicode.cpp")
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import ggtools
-from ggtools.calibration.allocation import allocate
+from ggtools.calibration import speed
+from ggtools.calibration.allocation import allocate, allocate_in_time
 from ggtools.calibration.feedback import Feedback
 from ggtools.calibration.gradients import Tracing, back
 from ggtools.dtypes import DTYPES, F32
@@ -94,6 +95,24 @@ def test_allocation_is_the_best_of_all_choices():
         assert cost == pytest.approx(min(c for s, c in totals if s <= budget))
 
 
+def test_allocation_gives_up_some_fidelity_to_stay_fast():
+    types = [DTYPES[name] for name in ("Q3_K", "Q4_K", "Q5_K", "Q6_K")]
+    weights = 256 * 32
+    tensors = {
+        str(i): {t: (t.nbytes(weights), harm / 4**t.bits) for t in types}
+        for i, harm in enumerate(np.geomspace(1, 300, 40))
+    }
+    work = dict.fromkeys(tensors, weights)
+    plain = dict.fromkeys(tensors, DTYPES["Q4_K"])
+    budget = 40 * DTYPES["Q4_K"].nbytes(weights)
+    limit = 1.2 * speed.generation_time(plain, work)
+    free = allocate(tensors, budget, 0)
+    fast = allocate_in_time(tensors, budget, 0, work, limit)
+    assert speed.generation_time(fast, work) <= limit < speed.generation_time(free, work)
+    costs = [sum(tensors[n][t][1] for n, t in each.items()) for each in (free, fast, plain)]
+    assert costs[0] < costs[1] < costs[2]
+
+
 def test_importance_equals_llama_imatrixs_and_llama_quantize_takes_it(out):
     ggtools.convert(MINI, out, "f32")
     text, ours, expected = (
@@ -151,16 +170,16 @@ def test_best_gives_short_blocks_to_a_weight_whose_inputs_have_an_outlier(sample
     set_value(sample, 300, "model.norm.weight", 0)
     set_value(sample, 0, "model.embed_tokens.weight", (slice(None), 0))
     logits = {}
-    for mix, method in (("f32", "none"), ("q4_k", "quick"), ("q4_k", "best")):
+    for mix, method in (("f32", "none"), ("q4_k", "norms"), ("q4_k", "best")):
         ggtools.convert(sample, out, mix, calibrate=method, force=True)
         logits[method] = oracles.llama_logits(out, "The quick brown fox")[1]
     assert DTYPES[oracles.tensor_types(out)["token_embd.weight"]].block <= 32
-    assert np.std(logits["best"] - logits["none"]) < 0.7 * np.std(logits["quick"] - logits["none"])
+    assert np.std(logits["best"] - logits["none"]) < 0.7 * np.std(logits["norms"] - logits["none"])
 
 
 def test_experts_that_the_text_never_reaches_are_still_written(tiny, out, monkeypatch):
     monkeypatch.setattr("ggtools.conversion.calibrator.FEEDBACK_TOKENS", 2)
-    monkeypatch.setattr("ggtools.conversion.calibrator.QUICK_TOKENS", 2)
+    monkeypatch.setattr("ggtools.conversion.quick.TOKENS", 2)
     for method in ("quick", "best"):
         assert (
             ggtools.convert(tiny("mixtral"), out, calibrate=method, verify=True, force=True)

@@ -16,11 +16,21 @@ from tests.support.places import ROOT
 SECTIONS = {
     section.__name__.replace("_", "-"): section
     for section in (
-        speed.headline, speed.small_models, speed.reading, tools.tools, scale.families, scale.scale,
-        scale.memory_caps, quality.default_search, quality.every_mix,
-        calibration.calibration_cost, calibration.calibration_quality, calibration.generation,
+        speed.headline,
+        speed.mixes,
+        speed.small_models,
+        speed.reading,
+        tools.tools,
+        scale.families,
+        scale.scale,
+        scale.memory_caps,
+        quality.default_search,
+        quality.every_mix,
+        calibration.calibration_cost,
+        calibration.calibration_quality,
+        calibration.generation,
     )
-}  # fmt: skip
+}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 

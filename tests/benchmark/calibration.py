@@ -3,9 +3,10 @@
 import json
 
 import ggtools
-from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
+from tests.benchmark.harness import LARGE, THREADS, row, table
 from tests.benchmark.quality import ours, show
 from tests.support import oracles
+from tests.support.places import SAMPLES
 
 _MIXES = ("q4_k_m", "q3_k_m", "q2_k")
 _BEST = {(LARGE, "q4_k_m"), ("GPT-2", "q4_k_m")}
@@ -30,38 +31,21 @@ def calibration_cost(bench):
         return timing
 
     lossless, folder = bench.lossless(LARGE), bench.folder(LARGE)
-    ggtools.convert(bench.folder("GPT-2"), bench.out, calibrate="quick", force=True)  # Compiles.
+    ggtools.convert(SAMPLES / "mini-llama", bench.out, calibrate="best", force=True)  # Compiles.
     bench.their_conversion("GPT-2")  # Brings torch into the page cache.
     for path in (lossless, folder / "model.safetensors"):
         bench.floor(path, 0)
-    first_step = bench.their_conversion(LARGE)
-    measuring = kept(bench.run_imatrix(LARGE, 32), f"{LARGE}-imatrix-32.gguf")
-    quantizing = kept(
-        bench.quantize(lossless, "q4_k_m", bench.imatrix(LARGE, 32)), f"{LARGE}-q4_k_m-32.gguf"
-    )
-    route, short_route = (
-        first_step + step + quantizing
-        for step in (measuring, bench.run_imatrix(LARGE, 1, QUICK_TOKENS))
-    )
-    table(
-        f"The cost of calibrating {LARGE} as q4_k_m",
-        "",
-        "time",
-        "peak memory",
-        "times faster than the peer",
-    )
+    route = bench.their_conversion(LARGE)
+    route += bench.run_imatrix(LARGE, 32)
+    imatrix = bench.out.replace(bench.work / f"{LARGE}-imatrix-32.gguf")
+    route += kept(bench.quantize(lossless, "q4_k_m", imatrix), f"{LARGE}-q4_k_m-32.gguf")
+    table(f"The cost of calibrating {LARGE} as q4_k_m", "", "time", "peak memory", "times faster")
     row("Peer: convert, llama-imatrix on 32 chunks, llama-quantize", route, route.memory, "")
-    row(f"The same on {QUICK_TOKENS} tokens", short_route, short_route.memory, "")
-    quick = kept(bench.convert(folder, "--calibrate", "quick"), f"{LARGE}-q4_k_m-quick.gguf")
-    row(
-        "`--calibrate quick`",
-        quick,
-        quick.memory,
-        f"{quick.against(route)} ({quick.against(short_route)} on as few tokens)",
-    )
-    best = bench.convert(folder, "--calibrate", "best", repeats=1)
-    kept(best, f"{LARGE}-q4_k_m-best.gguf")
-    row("`--calibrate best`", best, best.memory, f"{route.seconds / best.seconds:.2f}")
+    bench.floor(folder / "model.safetensors", 0)
+    for method, repeats in (("quick", 5), ("best", 1)):
+        timing = bench.convert(folder, "--calibrate", method, repeats=repeats)
+        kept(timing, f"{LARGE}-q4_k_m-{method}.gguf")
+        row(f"`--calibrate {method}`", timing, timing.memory, timing.against(route))
 
 
 def generation_speed(bench, file):
@@ -71,46 +55,38 @@ def generation_speed(bench, file):
 
 
 def _files(bench, model, mix):
-    methods = ("norms", "quick", "best") if model == LARGE else ("quick", "best")
+    methods = ["quick", "best"] if (model, mix) in _BEST else ["quick"]
     peer = bench.their_quant(model, mix, 32)
     return {"peer": peer} | {method: ours(bench, model, mix, method) for method in methods}
 
 
-def _judge(bench, activations):
+def calibration_quality(bench):
     texts = bench.evaluation_text, code_text(bench)
     table(
-        f"KL divergence after calibration, with {activations} activations",
+        "KL divergence after calibration",
         *("model", "mix", "method", "size"),
-        *("WikiText-2", "against the peer", "C and C++", "against the peer"),
+        *("WikiText-2", "over the peer's", "C and C++", "over the peer's"),
     )
-    cases = [(LARGE, mix) for mix in _MIXES] + [(m, "q4_k_m") for m in MODELS if m != LARGE]
+    cases = [(LARGE, mix) for mix in _MIXES] + [("SmolLM2-360M", "q4_k_m"), ("GPT-2", "q4_k_m")]
+    points = {}
     for model, mix in cases:
         files = _files(bench, model, mix)
         for method, file in files.items():
+            megabytes = file.stat().st_size / 1e6
             cells = []
             for text in texts:
-                kl, peer = (bench.kl(model, f, text, activations) for f in (file, files["peer"]))
-                cells += [show(kl), f"{kl[0] / peer[0] - 1:+.0%}" * (method != "peer")]
-            row(model, f"`{mix}`", method, f"{file.stat().st_size / 1e6:,.1f} MB", *cells)
-
-
-def calibration_quality(bench):
-    for activations in ("8-bit", "float"):
-        _judge(bench, activations)
-    points = {}
-    for mix in _MIXES:
-        for method, file in _files(bench, LARGE, mix).items():
-            points.setdefault(method, []).append(
-                (file.stat().st_size / 1e6, *bench.kl(LARGE, file))
-            )
+                kl, peer = (bench.kl(model, each, text) for each in (file, files["peer"]))
+                cells += [show(kl), "" if method == "peer" else f"{kl[0] / peer[0]:.2f}"]
+            row(model, f"`{mix}`", method, f"{megabytes:,.1f} MB", *cells)
+            if model == LARGE:
+                points.setdefault(method, []).append((megabytes, *bench.kl(model, file)))
     plot(points, bench.work / "calibration.png")
 
 
 def generation(bench):
-    table("Generation in llama.cpp, tokens a second", "mix", "peer's file", "`best`")
-    for mix in _MIXES:
-        files = bench.their_quant(LARGE, mix, 32), ours(bench, LARGE, mix, "best")
-        row(f"`{mix}`", *(generation_speed(bench, file) for file in files))
+    table(f"Generation by {LARGE} as q4_k_m in llama.cpp", "file", "tokens a second")
+    for method, file in _files(bench, LARGE, "q4_k_m").items():
+        row(method, generation_speed(bench, file))
 
 
 def plot(points, path):
@@ -118,8 +94,7 @@ def plot(points, path):
 
     labels = {
         "peer": "llama-imatrix + llama-quantize",
-        "norms": "ggtools, plain",
-        "quick": "ggtools, quick",
+        "quick": "ggtools, default",
         "best": "ggtools, best",
     }
     figure = Figure(figsize=(7, 4.2), layout="constrained")
@@ -131,12 +106,12 @@ def plot(points, path):
             capsize=3,
             label=labels[method],
         )
-    ticks = [0.01, 0.02, 0.05, 0.1, 0.2]
+    ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
     axes.set(
         xlabel="file size (MB)",
         ylabel="KL divergence on WikiText-2",
         yscale="log",
-        title=f"{LARGE} at the sizes of q3_k_m and q4_k_m",
+        title=f"{LARGE} as q2_k, q3_k_m and q4_k_m",
     )
     axes.set_yticks(ticks, map(str, ticks))
     axes.minorticks_off()

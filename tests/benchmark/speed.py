@@ -33,12 +33,12 @@ def warm_up(bench, *paths):
 
 def headline(bench):
     folder, lossless = bench.folder(LARGE), bench.lossless(LARGE)
-    weights, imatrix = folder / "model.safetensors", bench.imatrix(LARGE, 32)
+    weights = folder / "model.safetensors"
     warm_up(bench, weights, lossless)
-    direct = {
-        outtype: bench.their_conversion(LARGE, outtype) for outtype in ("f16", "bf16", "q8_0")
-    }
-    first_step = min(direct["f16"], direct["bf16"], key=lambda timing: timing.seconds)
+    first_step = min(
+        (bench.their_conversion(LARGE, outtype) for outtype in ("f16", "bf16")),
+        key=lambda timing: timing.seconds,
+    )
     second_step = bench.quantize(lossless, "q4_k_m")
     route, theirs = first_step + second_step, bench.out.replace(bench.their_path(LARGE, "q4_k_m"))
     their_types, their_size = oracles.tensor_types(theirs), theirs.stat().st_size
@@ -56,12 +56,15 @@ def headline(bench):
         cold = bench.convert(
             folder, "--quant", "q4_k_m", repeats=1, environment={"GGTOOLS_CACHE": cache}
         )
+    bench.floor(weights, 0)
+    norms = bench.convert(folder, "--quant", "q4_k_m", "--calibrate", "norms", repeats=5)
     from_gguf = bench.convert(lossless, "--quant", "q4_k_m")
     ours = bench.convert(folder, "--quant", "q4_k_m", repeats=5)
     file = bench.out.replace(bench.work / "ours.gguf")
     check = bench.time(ggtools_command("verify", folder, file, "--threads", THREADS), 3)
     for label, timing, peer in (
         ("Folder to `q4_k_m`", ours, route),
+        ("The same with `--calibrate norms`", norms, route),
         ("The first run ever, compiling included", cold, route),
         ("GGUF to `q4_k_m`, against llama-quantize alone", from_gguf, second_step),
         ("`verify`, against convert_hf_to_gguf.py alone", check, first_step),
@@ -79,6 +82,15 @@ def headline(bench):
     print(f"Identical bytes: {bench.out.read_bytes() == file.read_bytes()}.")
     file.unlink()
 
+
+def mixes(bench):
+    folder, lossless = bench.folder(LARGE), bench.lossless(LARGE)
+    weights, imatrix = folder / "model.safetensors", bench.imatrix(LARGE, 32)
+    warm_up(bench, weights, lossless)
+    direct = {
+        outtype: bench.their_conversion(LARGE, outtype) for outtype in ("f16", "bf16", "q8_0")
+    }
+    first_step = min(direct["f16"], direct["bf16"], key=lambda timing: timing.seconds)
     table(
         f"{LARGE} to every mix",
         "mix",
@@ -98,9 +110,7 @@ def headline(bench):
             )
             floor = [] if importance else [bench.floor(weights, bench.out.stat().st_size)]
             routes = [direct[mix]] if mix in direct else []
-            if (mix, importance) == ("q4_k_m", None):
-                routes = [route]
-            elif "f16" not in mix:
+            if "f16" not in mix:
                 patience = bench.patience and max(
                     bench.patience * ours.seconds - first_step.seconds, 10
                 )
@@ -121,8 +131,11 @@ def small_models(bench):
     }
     warm_up(bench, *(folder / "model.safetensors" for folder in folders.values()))
     bench.their_conversion("SmolLM2-135M")  # Brings torch into the page cache.
-    table("Smaller models to q4_k_m", "model", "ggtools", "llama.cpp", "times faster")
+    table(
+        "Smaller models to q4_k_m", "model", "ggtools", "with `norms`", "llama.cpp", "times faster"
+    )
     for name, folder in folders.items():
+        norms = bench.convert(folder, "--quant", "q4_k_m", "--calibrate", "norms", repeats=5)
         ours = bench.convert(folder, "--quant", "q4_k_m", repeats=5)
         first_step = (
             bench.time(oracles.converter_command(folder, bench.out, "bf16"))
@@ -132,7 +145,7 @@ def small_models(bench):
         lossless = bench.out.replace(bench.work / "step.gguf")
         peer = first_step + bench.quantize(lossless, "q4_k_m")
         lossless.unlink()
-        row(name, ours, peer, ours.against(peer))
+        row(name, ours, norms, peer, ours.against(peer))
 
     def cell(command, call):
         return (
@@ -141,7 +154,7 @@ def small_models(bench):
         )
 
     table("Seconds through the command / the Python API", "", *folders)
-    for mix in MIXES:
+    for mix in ("f16", "q8_0", "q4_k_m", "iq4_xs", "q2_k"):
         row(
             f"`{mix}`",
             *(

@@ -96,7 +96,9 @@ def test_predicted_sizes_are_never_exceeded(outlier, out):
     assert any("no more bytes" in note for note in plan.notes)
 
 
-@pytest.mark.parametrize("options", [["--calibrate", "norms"], ["--tensor-type", "token_embd=q6_k"]])
+@pytest.mark.parametrize(
+    "options", [["--calibrate", "norms"], ["--tensor-type", "token_embd=q6_k"]]
+)
 def test_a_type_that_was_asked_for_stays(outlier, out, options):
     assert cli("convert", outlier, out, "--quant", "q4_k", *options).status == 0
     assert oracles.tensor_types(out)[HEAD] == "Q6_K"
@@ -104,7 +106,9 @@ def test_a_type_that_was_asked_for_stays(outlier, out, options):
 
 def test_a_changed_type_reaches_the_parts_and_the_recipe(outlier, out):
     recipe = out.with_name("recipe.json")
-    result = ggtools.convert(outlier, out, "q4_k", split_size="200KB", save_recipe=recipe, verify=True)
+    result = ggtools.convert(
+        outlier, out, "q4_k", split_size="200KB", save_recipe=recipe, verify=True
+    )
     assert {t.name: t.type for t in result.files[0].tensors}[HEAD] == "Q5_1"
     again = out.with_name("again.gguf")
     ggtools.convert(outlier, again, recipe=recipe, calibrate="none")

@@ -94,24 +94,26 @@ class _Flight:
             yield from zip(tasks, reply.results, strict=True)
 
 
-def run_on(
-    executor: futures.Executor,
-    work: Iterable[Task],
-    store: Callable[[Task, Sequence[Rows]], None],
-    threads: int,
-) -> None:
-    """Run the tasks, and store each result. `threads` stands in for an executor's unknown size."""
-    flight = _Flight(executor, work)
-    count_threads = thread_counter(executor, threads)
-    try:
-        while True:
-            with _worker_errors():
-                depth = 2 * count_threads()  # So that no thread waits for its next task.
-            flight.top_up(max(depth, _FEWEST_IN_FLIGHT))
-            if not flight.pending:
-                return
-            for task, results in flight.arrivals():
-                store(task, results)
-    finally:
-        for future in flight.pending:
-            future.cancel()
+class Dispatcher:
+    """One for a whole conversion, so that it notices when a cluster's workers have gone."""
+
+    def __init__(self, executor: futures.Executor, threads: int) -> None:
+        """`threads` stands in for an executor's unknown size."""
+        self._executor = executor
+        self._count_threads = thread_counter(executor, threads)
+
+    def run(self, work: Iterable[Task], store: Callable[[Task, Sequence[Rows]], None]) -> None:
+        """Run the tasks, and store each result."""
+        flight = _Flight(self._executor, work)
+        try:
+            while True:
+                with _worker_errors():
+                    depth = 2 * self._count_threads()  # So that no thread waits for its next task.
+                flight.top_up(max(depth, _FEWEST_IN_FLIGHT))
+                if not flight.pending:
+                    return
+                for task, results in flight.arrivals():
+                    store(task, results)
+        finally:
+            for future in flight.pending:
+                future.cancel()

@@ -51,8 +51,12 @@ class Filling:
 
     def __init__(self, outputs: Sequence[Output], paths: Sequence[Path], workers: Workers) -> None:
         self.writer = Writer(outputs, paths, workers.progress)
-        self._executor = workers.executor
         self._threads = thread_count(workers.threads)
+        self._dispatcher = None
+        if workers.executor:
+            from ggtools.pipeline.dispatch import Dispatcher  # Local work never needs it.
+
+            self._dispatcher = Dispatcher(workers.executor, self._threads)
         remote = workers.executor or workers.remote_source
         self._task_weights = _REMOTE_TASK_WEIGHTS if remote else _LOCAL_TASK_WEIGHTS
         self._uses = uses_by_tensor(outputs)
@@ -76,7 +80,7 @@ class Filling:
 
     @contextmanager
     def taking(self) -> Iterator[None]:
-        with Crew(1 if self._executor else self._threads) as self._crew:
+        with Crew(1 if self._dispatcher else self._threads) as self._crew:
             yield
 
     def take(self, tensor: Tensor, matrices: Sequence[Matrix]) -> None:
@@ -92,7 +96,7 @@ class Filling:
             ):
                 products[id(task)] = matrix.product[:, task.first_row :][:, : task.rows.rows]
                 work.append(task)
-        if not self._executor:
+        if not self._dispatcher:
             self._crew.run([partial(self._multiply, task, products[id(task)]) for task in work])
             return
 
@@ -100,9 +104,7 @@ class Filling:
             products[id(task)][:] = results[-1].view(np.float32)
             self.writer.store(task, results[:-1])
 
-        from ggtools.pipeline.dispatch import run_on  # Local work never needs it.
-
-        run_on(self._executor, work, store, self._threads)
+        self._dispatcher.run(work, store)
 
     def _multiply(self, task: Task, product: Floats) -> Rest:
         assert task.inputs
@@ -127,10 +129,8 @@ class Filling:
     def finish(self, outputs: Sequence[Output] | None = None) -> None:
         """Write all that is left. Headers go last: an unfinished file has none."""
         work = self._remaining_tasks()
-        if self._executor:
-            from ggtools.pipeline.dispatch import run_on
-
-            run_on(self._executor, work, self.writer.store, self._threads)
+        if self._dispatcher:
+            self._dispatcher.run(work, self.writer.store)
         else:
             for_each(lambda task: self.writer.store(task, task.run()), work, self._threads)
         self.writer.close(outputs or self.writer.outputs)

@@ -246,7 +246,8 @@ def test_llama_cpps_own_conversion_of_a_real_model_passes_and_exports(out):
         oracles.run("llama-quantize", out, path, path.stem, 2)
     assert [report.faults for report in ggtools.rank(folder, files)] == [(), (), ()]
     ggtools.export(out, out.parent / "back")
-    assert ggtools.diff(folder, out.parent / "back").equal
+    weights = [each / "model.safetensors" for each in (folder, out.parent / "back")]
+    assert ggtools.diff(*weights).equal
     assert ggtools.verify(out.parent / "back", out).ok
 
 

@@ -24,9 +24,9 @@ def jobs(out):
 
 
 def test_each_file_is_written_and_verified_against_its_own_source(jobs, tmp_path):
-    reports = writing.write(jobs, [], Workers(), [], force=False, verify=True)
-    for job, folder in zip(jobs, (MINI, SAMPLES / "tiny-llama"), strict=True):
-        assert (reports[job].file, reports[job].ok) == (str(job.path), True)
+    files = writing.write(jobs, [], Workers(), [], force=False, verify=True)
+    for job, file, folder in zip(jobs, files, (MINI, SAMPLES / "tiny-llama"), strict=True):
+        assert (file.report.file, file.report.ok) == (str(job.path), True)
         ggtools.convert(folder, alone := tmp_path / "alone.gguf", tokenizer=False, force=True)
         assert job.path.read_bytes() == alone.read_bytes()
 

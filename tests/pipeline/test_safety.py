@@ -21,14 +21,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inh
 if hasattr(signal, "SIGHUP"):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 from ggtools.cli import main
-from ggtools.pipeline import execute
-store = execute._Writer.store
+from ggtools.pipeline.writer import Writer
+store = Writer.store
 def pausing(*arguments):
     store(*arguments)
-    execute._Writer.store = store
+    Writer.store = store
     print("writing", flush=True)
     sys.stdin.readline()
-execute._Writer.store = pausing
+Writer.store = pausing
 main()
 """
 

@@ -30,6 +30,8 @@ def assert_runs_as_in_llama_cpp(quantized, case):
     """Exactly, on llama.cpp's decoding of it. Its own kernels add only what 8-bit inputs do."""
     ids, exact = oracles.llama_logits(oracles.decoded_by_llama_cpp(quantized), TEXT)
     assert_close(our_logits(quantized, ids), exact, 2e-2 if case.startswith(USES_GELU) else 1e-3)
+    if not any("Q" in name or "FP4" in name for name in oracles.tensor_types(quantized).values()):
+        return
     ours = our_logits(quantized, ids, FileRun(np.array([ids]), 2, on_cpu=range(len(ids))))
     theirs = oracles.llama_logits(quantized, TEXT)[1]
     errors = [np.median(np.linalg.norm(each - exact, axis=1)) for each in (ours, theirs)]

@@ -51,7 +51,7 @@ def fetch_llama_cpp_source():
 
 def build_llama_cpp():
     """For this CPU. Only configuring may fail quietly: that is how a missing compiler shows."""
-    targets = [f"llama-{tool}" for tool in (*TOOLS, "bench")]
+    targets = [f"llama-{tool}" for tool in (*TOOLS, "bench", "mtmd-cli")]
     if all(list(LLAMA_BUILD.glob(f"bin/**/{target}*")) for target in targets) and _runs():
         return
     shutil.rmtree(LLAMA_BUILD, ignore_errors=True)

@@ -65,7 +65,7 @@ def convert(
         threads: How many threads work. By default, one for each core that the process may use.
         tokenizer: False leaves the tokenizer out, so that the file takes token ids only.
         force: Replace outputs that exist. An input is never replaced.
-        dry_run: Work out each tensor's type and the exact size, and write nothing.
+        dry_run: Work out each tensor's type and the size, and write nothing.
         imatrix: An importance matrix, from `calibrate` or llama-imatrix.
         tensor_types: Types to force, by pattern: {"attn_v": "q8_0"}. The first match wins.
         requantize: Allow a source GGUF that is already quantized.

@@ -112,6 +112,14 @@ class Placeholder(Tensor):
         raise TypeError("a placeholder has no data")
 
 
+class Zeros(Tensor):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, F32)
+
+    def read(self, start: int, stop: int) -> Rows:
+        return np.zeros((stop - start, self.columns), np.float32).view(np.uint8)
+
+
 class Window(Tensor):
     def __init__(self, base: Tensor, first: int, shape: Shape) -> None:
         super().__init__(shape, base.dtype, base.origin)
@@ -153,7 +161,7 @@ class Stacked(Tensor):
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
-class _RowSelection(Tensor):
+class RowSelection(Tensor):
     def __init__(self, base: Tensor, period: int, order: Sequence[int], shape: Shape) -> None:
         super().__init__(shape, base.dtype, base.origin)
         self.base, self.period, self.order = base, period, np.asarray(order)
@@ -181,10 +189,8 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
     sizes = list(base.shape)
     sizes[axis] = sizes[axis] // period * len(order)
     if axis == -2:
-        return _RowSelection(base, period, order, tuple(sizes))
-    items = np.add.outer(np.arange(0, base.columns, period), order).ravel()
-    # Indexing would give column-major order.
-    return Mapped(base, partial(np.take, indices=items, axis=1), tuple(sizes))
+        return RowSelection(base, period, order, tuple(sizes))
+    return ColumnSelection(base, np.add.outer(np.arange(0, base.columns, period), order).ravel())
 
 
 class Mapped(Tensor):
@@ -200,6 +206,14 @@ class Mapped(Tensor):
         with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
             values = self.function(self.base.values(start, stop))
         return np.ascontiguousarray(values, np.float32).view(np.uint8)
+
+
+class ColumnSelection(Mapped):
+    def __init__(self, base: Tensor, items: np.ndarray) -> None:
+        # Indexing would give column-major order.
+        take = partial(np.take, indices=items, axis=1)
+        super().__init__(base, take, (*base.shape[:-1], len(items)))
+        self.items = items
 
 
 def widened(base: Tensor) -> Tensor:
@@ -267,6 +281,11 @@ class _RecentMatrices(threading.local):
 
 
 _RECENT = _RecentMatrices()
+
+
+def held_matrix(tensor: Tensor) -> np.ndarray:
+    """A matrix's items as unsigned integers, read once for views that take it apart by column."""
+    return _RECENT.matrix(tensor, 0)
 
 
 def release_matrices() -> None:

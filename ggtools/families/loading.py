@@ -7,8 +7,9 @@ from ggtools import families
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder
+from ggtools.source import trained
 from ggtools.source.config import Config, Wrapper, class_stem
-from ggtools.source.loading import Source, load_weights, read_config_json
+from ggtools.source.loading import Source, load_weights, open_folder, read_config_json
 from ggtools.source.settings import Settings
 
 
@@ -112,7 +113,9 @@ def parse_config(
 
 
 def read_config(folder: Folder, family: str | None = None) -> Config:
-    return parse_config(read_config_json(folder), family=family)
+    """That of the model which the folder leads to, if it is an adapter or a training run."""
+    model, _ = trained.model_and_adapter(folder, stream=True, notes=[])
+    return parse_config(read_config_json(model), family=family)
 
 
 def load_source(
@@ -122,7 +125,14 @@ def load_source(
     dry_run: bool = False,
     family: str | None = None,
 ) -> Source:
-    return load_weights(folder, read_config(folder, family), adapter, stream, dry_run)
+    notes: list[str] = []
+    model, extra = trained.model_and_adapter(folder, stream, notes)
+    config = read_config(model, family)
+    if adapter is not None:
+        if extra is not None:
+            raise GGToolsError(f"{extra} is an adapter, so it cannot be the base of {adapter}")
+        extra = trained.chosen_checkpoint(open_folder(adapter, stream), notes)
+    return load_weights(model, config, extra, dry_run, notes)
 
 
 def refuse_family_for_file(file: object, family: str | None) -> None:

@@ -15,7 +15,9 @@ from ggtools.tensors import Tensor
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
-_NOT_THE_MODEL = re.compile(r"\.|consolidated|optimizer|adapter_model|scheduler|rng_state")
+_NOT_THE_MODEL = re.compile(
+    r"\.|consolidated|optimizer|scheduler|rng_state|adapter_model|(\d+_)?adapters\.", re.IGNORECASE
+)
 _PICKLES = re.compile(r"(pytorch_model|consolidated|model).*\.(bin|pt|pth|ckpt)$")
 
 
@@ -117,10 +119,19 @@ def _no_weights(folder: Folder) -> GGToolsError:
     return GGToolsError(f"{folder} has no weights: looked for {SINGLE} and {INDEX}")
 
 
+def _may_be_weights(name: str) -> bool:
+    return name.lower().endswith(".safetensors") and not (_NOT_THE_MODEL.match(name) or "/" in name)
+
+
+def has_weights(folder: Folder) -> bool:
+    """Whether it holds a model's weights, in any form. An adapter's do not count."""
+    return any(_may_be_weights(name) or _PICKLES.match(name) for name in folder.names)
+
+
 def read_weights(folder: Folder) -> Checkpoint:
     """The model's tensors, with a note of any safetensors files that are not part of it."""
     present = [name for name in folder.names if name.lower().endswith(".safetensors")]
-    candidates = [name for name in present if not _NOT_THE_MODEL.match(name) and "/" not in name]
+    candidates = [name for name in present if _may_be_weights(name)]
     shards = set(_read_index(folder, INDEX).values()) if INDEX in folder else set()
     if SINGLE in folder and SINGLE not in shards and any(shard in folder for shard in shards):
         raise GGToolsError(

@@ -40,8 +40,6 @@ def open_folder(source: StrPath, stream: bool = False) -> Folder:
 
 
 def read_config_json(folder: Folder) -> dict[str, Any]:
-    if "config.json" not in folder and lora.CONFIG in folder:
-        raise lora.unmerged(folder)
     if not (values := folder.json("config.json")):
         raise GGToolsError(f"{folder} has no config.json, or it is empty")
     return values
@@ -117,13 +115,12 @@ def model_tensors(
 
 
 def load_weights(
-    folder: Folder, config: Config, adapter: StrPath | None, stream: bool, dry_run: bool
+    folder: Folder, config: Config, extra: Folder | None, dry_run: bool, notes: list[str]
 ) -> Source:
-    """In a dry run, a head stored beside tied embeddings is compared at its ends only."""
-    extra = open_folder(adapter, stream) if adapter is not None else None
+    """`extra` is an adapter. A dry run compares a tied head and embedding at their ends only."""
     if lora.CONFIG in folder and extra is None:
         raise lora.unmerged(folder)
-    notes = purpose.review(config, filter(None, (folder, extra)))
+    notes = notes + purpose.review(config, filter(None, (folder, extra)))
     weights = read_weights(folder)
     notes += weights.notes
     paths = input_paths(folder, weights)

@@ -206,7 +206,8 @@ def test_an_adapter_is_refused_with_the_command_that_merges_it(sample, refused):
     change_json(sample / "adapter_config.json", base_model_name_or_path="owner/base; rm x")
     refused(f"ggtools convert {sample} OUT.gguf --lora {sample}")
     (sample / "config.json").unlink()
-    refused(f"ggtools convert 'owner/base; rm x' OUT.gguf --lora {sample}")
+    (sample / "model.safetensors").unlink()
+    refused("owner/base; rm x", "--base")
 
 
 @pytest.mark.parametrize("quant", ["bf16", "f16", "f32", "q8_0", "q4_k"])

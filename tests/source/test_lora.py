@@ -14,6 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 _TIED = "llama-tied-mqa"
 _LINEAR = {"target_modules": ["q_proj", "k_proj", "v_proj", "down_proj"]}
 _ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
+_EXPERTS = {
+    "target_modules": ["o_proj"],
+    "target_parameters": ["experts.down_proj", "experts.gate_up_proj"],
+}
 ADAPTERS = {
     "plain": ("llama", _LINEAR),
     "rsLoRA": ("llama", _LINEAR | {"use_rslora": True}),
@@ -101,6 +105,19 @@ ADAPTERS = {
         {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True},
     ),
     "experts": ("qwen3-moe", {"target_modules": ["q_proj", "o_proj"]}),
+    **{
+        f"experts of {case}": (case, _EXPERTS)
+        for case in ("qwen3-moe", "mixtral", "qwen3.5-moe", "gpt-oss", "gemma4-moe")
+    },
+    "experts by all-linear": ("qwen3-moe", {"target_modules": "all-linear"}),
+    "experts' down alone, rsLoRA": (
+        "mixtral",
+        {"target_modules": [], "target_parameters": ["experts.down_proj"], "use_rslora": True},
+    ),
+    "a router's pattern": (
+        "qwen3-moe",
+        {"target_parameters": ["gate.weight"], "alpha_pattern": {"gate.weight": 20}},
+    ),
     "wrapped": ("gemma3-wrapped", _LINEAR),
 }
 
@@ -143,6 +160,30 @@ def test_a_merged_adapter_gives_pefts_logits_in_llama_cpp(tiny, tmp_path, out, k
         assert "output.weight" not in oracles.tensor_types(out)
     assert cli("verify", tiny(case), out, "--lora", adapter).status == 0
     assert not ggtools.verify(tiny(case), out).ok
+
+
+@pytest.mark.parametrize(("case", "version"), [("mixtral", "0.18.1"), ("gpt-oss", "0.19.0")])
+def test_square_experts_are_read_as_their_version_of_peft_wrote_them(
+    tiny, tmp_path, out, case, version
+):
+    """Those versions gave A the outputs and B the inputs, in these families."""
+    settings = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    train(tiny(case), adapter := tmp_path / "adapter", settings)
+    ggtools.convert(tiny(case), out, lora=adapter)
+    files = oracles.library("safetensors.numpy")
+    tensors = files.load_file(adapter / "adapter_model.safetensors")
+    for a_name in [name for name in tensors if "lora_A" in name]:
+        b_name = a_name.replace("lora_A", "lora_B")
+        a = tensors[a_name].reshape(-1, 4, 256)
+        b = tensors[b_name].reshape(256, 4, -1)
+        tensors[a_name] = b.transpose(2, 1, 0).reshape(-1, 256).copy()
+        tensors[b_name] = a.transpose(2, 1, 0).reshape(256, -1).copy()
+    files.save_file(tensors, adapter / "adapter_model.safetensors")
+    assert not ggtools.verify(tiny(case), out, lora=adapter).ok
+    change_json(adapter / "adapter_config.json", peft_version=version)
+    assert ggtools.verify(tiny(case), out, lora=adapter).ok
+    change_json(adapter / "adapter_config.json", peft_version="0.18.2.dev0")
+    assert_refused(cli("verify", tiny(case), out, "--lora", adapter), "peft_version")
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, out):

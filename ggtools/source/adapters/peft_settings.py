@@ -6,13 +6,15 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.formats.folder import Folder
 from ggtools.source.settings import Settings
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 
 _LEAVE_THE_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-_UNMERGEABLE = ("layer_replication", "target_parameters", "alora_invocation_tokens")
+_UNMERGEABLE = ("layer_replication", "alora_invocation_tokens")
 _HONOURED = (
     "peft_type peft_version r lora_alpha rank_pattern alpha_pattern use_rslora use_dora lora_bias "
-    "modules_to_save trainable_token_indices ensure_weight_tying init_lora_weights"
+    "modules_to_save trainable_token_indices ensure_weight_tying init_lora_weights "
+    "target_parameters"
 )
 _SHOWN_BY_THE_TENSORS = (
     "target_modules exclude_modules layers_to_transform layers_pattern bias fan_in_fan_out"
@@ -68,6 +70,11 @@ def _by_pattern(settings: Settings, table: str, module: str, default: float) -> 
         except (regex.error, TimeoutError):
             raise patterns.error(pattern, "but its key is not a usable pattern") from None
     return default
+
+
+def targets_parameter(settings: Settings, name: str) -> bool:
+    """_inject_parameters in peft/tuners/tuners_utils.py."""
+    return any(f".{name}".endswith(f".{end}") for end in settings.items("target_parameters", str))
 
 
 def rank_of(settings: Settings, module: str) -> float:

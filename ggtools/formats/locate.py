@@ -68,6 +68,10 @@ def open_gguf(path: StrPath) -> Checkpoint:
     return gguf.read(LocalFile.at(path), LocalFile.at)
 
 
+def is_gguf(path: StrPath) -> bool:
+    return os.path.isfile(path) and LocalFile.at(path).head(len(gguf.MAGIC)) == gguf.MAGIC
+
+
 def local_paths(checkpoint: Checkpoint) -> list[Path]:
     return [file.path for file in checkpoint.files if isinstance(file, LocalFile)]
 

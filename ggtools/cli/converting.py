@@ -92,6 +92,8 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option("--requantize", is_flag=True, help="Allow a source GGUF that is already quantized.")
 @click.option("--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB.")
 @options.lora
+@options.base
+@click.option("--adapter", is_flag=True, help="Write the adapter as a LoRA GGUF; do not merge it.")
 @options.family
 @click.option(
     "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."

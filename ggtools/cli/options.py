@@ -13,7 +13,13 @@ threads = click.option(
     "--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"
 )
 lora = click.option(
-    "--lora", type=PATH, metavar="ADAPTER", help="Merge this PEFT adapter into the source."
+    "--lora", type=PATH, metavar="ADAPTER", help="Merge this adapter into the source."
+)
+base = click.option(
+    "--base",
+    type=PATH,
+    metavar="MODEL",
+    help="An adapter's base.  [default: the one that it names]",
 )
 family = click.option(
     "--family", metavar="TYPE", help="Take the source as this model_type, if it is a renamed copy."

@@ -94,6 +94,7 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
     "--tokens", type=int, metavar="N", help="Tokens to run.  [default: 64, or 2048 of --text]"
 )
 @options.lora
+@options.base
 @options.family
 @click.option(
     "--plot",

@@ -5,11 +5,11 @@ from pathlib import Path
 from ggtools.arguments import public
 from ggtools.calibration.inputs import BATCH_TOKENS
 from ggtools.conversion.calibrator import Calibrator
-from ggtools.conversion.translate import open_model
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats import imatrix
+from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Entry, lay_out

@@ -11,13 +11,14 @@ from ggtools.conversion import writing
 from ggtools.conversion.job import ConvertedFile
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
-from ggtools.conversion.translate import open_model
 from ggtools.files import StrPath
+from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import oversized
 from ggtools.pipeline.targets import check_targets
 from ggtools.pipeline.written import file_path
+from ggtools.source.trained import base_and_adapter
 from ggtools.units import parse_size
 
 
@@ -50,6 +51,8 @@ def convert(
     save_recipe: StrPath | None = None,
     split_size: int | str | None = None,
     lora: StrPath | None = None,
+    base: StrPath | None = None,
+    adapter: bool = False,
     family: str | None = None,
     stream: bool = False,
     executor: Executor | None = None,
@@ -58,7 +61,7 @@ def convert(
     """Convert a model folder, a hub model or a GGUF file to GGUF.
 
     Args:
-        source: A model folder, a hub id or a GGUF file.
+        source: A model folder, an adapter, a training run's folder, a hub id or a GGUF file.
         output: The file to write. With several mixes, `{quant}` in it stands for each one's name.
         quant: A mix such as "q4_k_m", or several. Without one, the conversion is lossless.
         verify: Keep the files only if they pass `verify`.
@@ -76,7 +79,9 @@ def convert(
         recipe: A recipe file to take the tensors' types from.
         save_recipe: Where to save the tensors' types as a recipe.
         split_size: Write parts of at most this size, such as "2GB".
-        lora: A PEFT adapter to merge: a folder or a hub id.
+        lora: An adapter to merge: a folder, a hub id or a LoRA GGUF.
+        base: The base model, if `source` is an adapter that names another, or none.
+        adapter: Write the adapter as a LoRA GGUF, in place of merging it.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         stream: Read a hub model's weights by range, without storing them.
         executor: Runs the tasks in place of this process's threads.
@@ -95,6 +100,7 @@ def convert(
         ['out-q4_k_m.gguf', 'out-q8_0.gguf']
     """
     began = time.perf_counter()
+    source, lora = base_and_adapter(source, lora, base)
     destination = Destination(
         output=file_path(output, "gguf"),
         recipe=None if save_recipe is None else file_path(save_recipe),
@@ -117,6 +123,22 @@ def convert(
     if not dry_run and destination.part_limit is None:  # Refuse before any download.
         paths = [destination.path_for(mix) for mix in quantization.mixes]
         check_targets(paths, [Path(source)], force)
+
+    if adapter:
+        from ggtools.ops.adapters import write_adapter
+
+        written = write_adapter(
+            source,
+            lora,
+            family,
+            quantization,
+            destination,
+            workers,
+            dry_run=dry_run,
+            force=force,
+            verify=verify,
+        )
+        return Conversion(*written, time.perf_counter() - began)
 
     opened = open_model(
         source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family

@@ -12,9 +12,10 @@ from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.model.parts import softmax
 from ggtools.model.run import Run, computing
+from ggtools.ops.sources import open_runnable
 from ggtools.parallel import thread_count
 from ggtools.quant.codec import Floats
-from ggtools.runnable import Runnable, Tokenizer, open_runnable
+from ggtools.runnable import Runnable, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
+from ggtools.ops.adapters import is_adapter_file, verify_adapters
+from ggtools.ops.sources import open_runnable
 from ggtools.parallel import Progress
-from ggtools.runnable import open_runnable
+from ggtools.source.trained import base_and_adapter
 
 
 @public
@@ -22,6 +25,7 @@ def rank(
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
+    base: StrPath | None = None,
     family: str | None = None,
     plot: StrPath | None = None,
     force: bool = False,
@@ -35,7 +39,8 @@ def rank(
         files: The GGUF files to check.
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
-        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
+        base: The base model, if `source` is an adapter that names another, or none.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         plot: Where to draw size against KL divergence, and error by layer: PNG, SVG or PDF.
         force: Replace the plot if it exists.
@@ -55,17 +60,15 @@ def rank(
         raise GGToolsError("name at least one file")
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
+    source, lora = base_and_adapter(source, lora, base)
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
     picture = None if plot is None else Plot(plot, inputs, force)
-    named = {str(file): file for file in files}
-    reports = verify_opened(
-        open_runnable(source, lora, family),
-        named,
-        text=text,
-        tokens=tokens,
-        threads=threads,
-        progress=progress,
-    )
+    adapters = {str(file): file for file in files if is_adapter_file(file)}
+    named = {str(file): file for file in files if str(file) not in adapters}
+    opened = open_runnable(source, lora, family)
+    how: dict[str, Any] = {"text": text, "tokens": tokens, "threads": threads, "progress": progress}
+    reports = verify_adapters(opened, adapters, family, **how) if adapters else []
+    reports += verify_opened(opened, named, **how)
     reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.kl, nan=math.inf)))
     if picture:
         picture.save([(r.file, r.size, r.agreement) for r in reports if r.agreement])
@@ -80,6 +83,7 @@ def verify(
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
+    base: StrPath | None = None,
     family: str | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -91,7 +95,8 @@ def verify(
         file: The GGUF file to check.
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
-        lora: A PEFT adapter to merge into the source first: a folder or a hub id.
+        lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
+        base: The base model, if `source` is an adapter that names another, or none.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         threads: How many threads work. By default, one for each core that the process may use.
         progress: Called, from any thread, with a stage's name, the work done and its total.
@@ -112,6 +117,7 @@ def verify(
         text=text,
         tokens=tokens,
         lora=lora,
+        base=base,
         family=family,
         threads=threads,
         progress=progress,

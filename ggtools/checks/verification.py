@@ -10,6 +10,7 @@ import numpy as np
 
 from ggtools.checks import prompts
 from ggtools.checks.agreement import Agreement
+from ggtools.checks.drafts import draft_findings
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.checks.forward import Contender, run_side_by_side
 from ggtools.checks.loading import container_problems
@@ -214,6 +215,13 @@ class _Verification:
         bases = self._bases(candidate.comparison)
         findings, candidate.proof = judge_weights(contender.tally, declared, bases, self.threads)
         candidate.findings += findings
+        candidate.findings += draft_findings(
+            self.source.origin,
+            candidate.checkpoint,
+            candidate.comparison.file,
+            declared,
+            self.threads,
+        )
         if contender.layer_errors:
             candidate.agreement, findings = contender.verdict()
             candidate.findings += findings

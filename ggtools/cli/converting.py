@@ -94,6 +94,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @options.lora
 @options.base
 @click.option("--adapter", is_flag=True, help="Write the adapter as a LoRA GGUF; do not merge it.")
+@click.option("--mtp/--no-mtp", default=True, help="Keep a draft layer, for faster generation.")
 @options.family
 @click.option(
     "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."

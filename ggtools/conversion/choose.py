@@ -12,6 +12,7 @@ from ggtools.families.common.convert import converters_of
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix, recipe
 from ggtools.formats.checkpoint import Checkpoint, Metadata
+from ggtools.formats.fused import with_shared_inputs
 from ggtools.formats.header import Header
 from ggtools.patterns import matching
 from ggtools.pipeline.plan import Entry
@@ -76,7 +77,7 @@ def imatrix_guidance(
     model: Checkpoint, path: StrPath, notes: list[str]
 ) -> dict[str, list[Guidance]]:
     """An importance matrix, checked against the model."""
-    entries = imatrix.read(LocalFile.at(path))
+    entries = with_shared_inputs(imatrix.read(LocalFile.at(path)), model.tensors)
     names = quantizable(model)
     guidance = {}
     for name in filter(entries.__contains__, names):

@@ -11,11 +11,13 @@ from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.dtypes import BF16, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.convert import Converter, blueprint_of, converters_of
+from ggtools.families.common.draft_rules import draft_blueprint
 from ggtools.families.common.rope import FREQUENCIES, LONG, SHORT
 from ggtools.families.common.rules import Pool
 from ggtools.families.loading import config_class, parse_config
 from ggtools.formats.checkpoint import to_bytes
 from ggtools.formats.folder import SINGLE
+from ggtools.formats.fused import unfused
 from ggtools.formats.header import Header
 from ggtools.jsontext import parse_json
 from ggtools.pipeline.plan import Entry, Output, lay_out
@@ -51,9 +53,17 @@ def _converter(header: Header, kept: Settings) -> type[Converter]:
     return next((each for each in matches if each.model_type == recorded), matches[0])
 
 
+def _has_one_draft_layer(header: Header) -> bool:
+    has_norm = f"blk.{header.layers}.nextn.shared_head_norm.weight" in header.tensors
+    return has_norm and header.count("nextn_predict_layers", 0) == 1
+
+
 def _weights(header: Header, config: Config) -> dict[str, Tensor]:
     blueprint = blueprint_of(config, "output.weight" in header.tensors)
-    pool = Pool(header.tensors)
+    if config.keeps_draft_layer and _has_one_draft_layer(header):
+        blueprint.rules += draft_blueprint(config).rules
+    tensors = unfused(header.tensors, {rule.target: rule.shape for rule in blueprint.rules})
+    pool = Pool(tensors)
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
     ignored = {FREQUENCIES, SHORT, LONG, *blueprint.ignored}
@@ -66,9 +76,7 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
             f"{file} has tensors that transformers would not load: {listing(unknown)}"
         )
     return {
-        name: tensor
-        for rule in blueprint.rules
-        for name, tensor in rule.scatter(header.tensors).items()
+        name: tensor for rule in blueprint.rules for name, tensor in rule.scatter(tensors).items()
     }
 
 
@@ -97,6 +105,8 @@ def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]
     converter = _converter(header, kept)
     family = config_class(converter.model_type)
     values = converter.restore(header) | dict(kept.section("config").values)
+    if family.keeps_draft_layer and _has_one_draft_layer(header):
+        values["mtp_num_hidden_layers"] = 1
     return {
         "architectures": [family.class_name],
         "model_type": family.model_type,

@@ -1,8 +1,11 @@
 """GGUF tensors that some converters store as one: projections of one input, above each other."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 from ggtools.tensors import Shape, Tensor, select_rows
+
+_T = TypeVar("_T")
 
 # The names are those of src/llama-arch.cpp, and the order that of src/models/.
 _PARTS = {
@@ -46,6 +49,15 @@ def unfused(tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[
     for name, tensor in tensors.items():
         result |= {name: tensor} if name in shapes else taken_apart(name, tensor, wanted)
     return result
+
+
+def with_shared_inputs(measured: Mapping[str, _T], names: Collection[str]) -> dict[str, _T]:
+    """What is known of a tensor's inputs holds for its parts, and that of a part for the whole."""
+    shared = {part: found for name, found in measured.items() for part in parts_of(name)}
+    for name in names:
+        if known := [part for part in parts_of(name) if part in measured]:
+            shared[name] = measured[known[0]]
+    return shared | dict(measured)
 
 
 def _height(shape: Shape) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ggtools.arguments import public
 from ggtools.conversion import writing
+from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.job import ConvertedFile
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
@@ -53,6 +54,7 @@ def convert(
     lora: StrPath | None = None,
     base: StrPath | None = None,
     adapter: bool = False,
+    mtp: bool = True,
     family: str | None = None,
     stream: bool = False,
     executor: Executor | None = None,
@@ -82,6 +84,7 @@ def convert(
         lora: An adapter to merge: a folder, a hub id or a LoRA GGUF.
         base: The base model, if `source` is an adapter that names another, or none.
         adapter: Write the adapter as a LoRA GGUF, in place of merging it.
+        mtp: False leaves out the draft layer, if the source has one.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         stream: Read a hub model's weights by range, without storing them.
         executor: Runs the tasks in place of this process's threads.
@@ -143,6 +146,7 @@ def convert(
     opened = open_model(
         source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family
     )
+    opened = with_drafts(opened, mtp)
     ladder = Ladder(opened, quantization, destination)
     jobs = ladder.jobs
     notes = [*opened.gguf.notes, *ladder.notes]

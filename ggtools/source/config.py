@@ -85,6 +85,8 @@ class Config(Settings):
     root: ClassVar[str] = "model."
     """What the names of all tensors but the head start with."""
     embedding_name: ClassVar[str] = "model.embed_tokens.weight"
+    keeps_draft_layer: ClassVar[bool] = False
+    """Whether `mtp.*` tensors are a draft layer that llama.cpp can use."""
     renamed_modules: ClassVar[dict[str, str]] = {}
     """For a module's name in transformers 5, its name in released checkpoints."""
     norm_names: ClassVar[tuple[str, ...]] = ("norm.weight",)

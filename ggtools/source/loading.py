@@ -1,6 +1,6 @@
 """Opens a model folder: its settings, and float weights under their plain names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class Source:
     paths: list[Path]
     """Every local file that the model comes from."""
     notes: list[str]
+    drafts: dict[str, Tensor] = field(default_factory=dict)
+    """A draft layer's tensors, as they are stored."""
 
 
 def open_folder(source: StrPath, stream: bool = False) -> Folder:
@@ -45,12 +47,23 @@ def read_config_json(folder: Folder) -> dict[str, Any]:
     return values
 
 
+def _is_draft(name: str, config: Config) -> bool:
+    return config.keeps_draft_layer and names.other_part(name) == "mtp"
+
+
+def _drafts(stored: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    plain = {names.canonical(name, config): t for name, t in stored.items() if "mtp." in name}
+    return {name: tensor for name, tensor in plain.items() if _is_draft(name, config)}
+
+
 def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     left_out = set()
     for name, tensor in stored.items():
         plain = names.canonical(name, config)
         part = names.other_part(plain)
+        if _is_draft(plain, config):
+            continue
         if part and (config.wrapper or part == "mtp"):
             left_out.add(part)
         elif plain in tensors:
@@ -129,4 +142,6 @@ def load_weights(
     if extra is not None:
         tensors, config = _adapt(tensors, config, extra, dry_run, notes)
         paths += extra.paths()
-    return Source(folder, config, tensors, base, extra, paths, notes)
+    return Source(
+        folder, config, tensors, base, extra, paths, notes, _drafts(weights.tensors, config)
+    )

@@ -97,6 +97,7 @@ class Qwen35Config(Config):
     }
     layer_kinds = (FULL, LINEAR)
     norm_offset = 1.0
+    keeps_draft_layer = True
 
     def default_layer_types(self) -> list[str]:
         return periodic_layer_types(self.num_layers, self.count("full_attention_interval"), LINEAR)

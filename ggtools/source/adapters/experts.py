@@ -55,7 +55,9 @@ class Experts:
             (s for s in _SPELLINGS if self._name(0, s[2]) in base), ()
         )
         self.is_transposed = False
-        """Whether they are stored as (experts, inputs, outputs), with gate and up interleaved."""
+        """Whether they are stored as (experts, inputs, outputs)."""
+        # In transformers, only the experts that have biases alternate their gate and up rows.
+        self._is_interleaved = f"{module}.{GATE_UP}_bias" in base
         if len(self._fused) == 2:
             gate_up, down = (base[self._fused[role]].shape for role in (GATE_UP, DOWN))
             self.is_transposed = gate_up == (down[0], down[2], 2 * down[1])
@@ -104,6 +106,6 @@ class Experts:
             rows = range(gate.left.shape[1])
             gates = self._apart(gate, self._spelling[0], rows)
             return gates | self._apart(up, self._spelling[1], rows)
-        left = _Joined(gate.left, up.left, diagonal=True, interleaved=self.is_transposed)
+        left = _Joined(gate.left, up.left, diagonal=True, interleaved=self._is_interleaved)
         right = _Joined(gate.right, up.right, diagonal=False, interleaved=False)
         return self.place(GATE_UP, Update(left, right, gate.scale))

@@ -1,0 +1,33 @@
+"""Adds a source's draft (MTP) layer to its GGUF model."""
+
+from dataclasses import replace
+
+from ggtools.conversion.translate import Opened
+from ggtools.errors import GGToolsError
+from ggtools.families.common.draft_rules import draft_blueprint
+from ggtools.formats.header import Header
+from ggtools.formats.key_types import model_value
+from ggtools.source.drafts import draft_tensors
+
+_COUNT = "nextn_predict_layers"
+
+
+def with_drafts(opened: Opened, wanted: bool) -> Opened:
+    """A draft layer only speeds generation up, so one that cannot be kept is no error."""
+    model = opened.gguf
+    source = opened.source
+    if source is None:
+        if not wanted and Header(model).count(_COUNT, 0):
+            raise GGToolsError("--no-mtp needs a model folder as the source, not a GGUF file")
+        return opened
+    if not wanted or not source.drafts:
+        return opened
+    try:
+        tensors = draft_blueprint(source.config).assemble(draft_tensors(source))
+    except GGToolsError as error:
+        note = f"the draft (mtp) layer is left out: {error}"
+        return replace(opened, gguf=replace(model, notes=(*model.notes, note)))
+    counts = {"block_count": source.config.num_layers + 1, _COUNT: 1}
+    keys = {Header(model).full_key(key): model_value(key, n) for key, n in counts.items()}
+    whole = replace(model, metadata=model.metadata | keys, tensors=model.tensors | tensors)
+    return replace(opened, gguf=whole)

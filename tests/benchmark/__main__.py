@@ -9,7 +9,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import click
 import llvmlite.binding
 
-from tests.benchmark import calibration, quality, scale, speed, tools
+from tests.benchmark import adapters, calibration, quality, scale, speed, tools
 from tests.benchmark.harness import Bench
 from tests.support.places import ROOT
 
@@ -21,6 +21,7 @@ SECTIONS = {
         speed.small_models,
         speed.reading,
         tools.tools,
+        adapters.adapters,
         scale.families,
         scale.scale,
         scale.memory_caps,

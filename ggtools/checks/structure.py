@@ -57,14 +57,57 @@ def _same_setting(first: Any, second: Any) -> bool:
     return bool(np.allclose(first, second, rtol=_TOLERANCE, atol=0))
 
 
-class Comparison(Generic[_Network]):
-    """`pairs` are the weights that play the same role; `exact_context` is how far the two agree."""
+class Walk:
+    """Compares two trees of parts. `pairs` are the weights that play the same role."""
 
-    def __init__(self, source: _Network, file: _Network) -> None:
-        self.source = source
-        self.file = file
+    def __init__(self) -> None:
         self.pairs: list[Pair] = []
         self._findings: dict[str, Finding] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def _report(self, finding: Finding) -> None:
+        self._findings.setdefault(finding.message, finding)  # Once, at its first layer.
+
+    def _walk(self, name: str, source: Any, file: Any, layer: int | None) -> None:
+        alike = type(source) is type(file)
+        if alike and isinstance(source, Weight):
+            if source.tensor.shape == file.tensor.shape:
+                self.pairs.append(Pair(source, file, layer))
+            else:
+                shapes = (
+                    f"{list(file.tensor.shape)}, but {source.name} has {list(source.tensor.shape)}"
+                )
+                self._report(Finding(f"{file.name} has shape {shapes}", layer))
+        elif alike and isinstance(source, Chain) and len(source.steps) == len(file.steps):
+            for steps in zip(source.steps, file.steps, strict=True):
+                self._walk(name, *steps, layer)
+        elif alike and dataclasses.is_dataclass(source) and not isinstance(source, Chain):
+            self._walk_fields(source, file, layer)
+        elif any(map(dataclasses.is_dataclass, (source, file))) or not _same_setting(source, file):
+            label = _HINTS.get(name, name.replace("_", " "))
+            sides = f"{_describe(source)} in the source but {_describe(file)} in the file"
+            self._report(Finding(f"{label} is {sides}", layer))
+
+    def _walk_fields(self, source: Any, file: Any, layer: int | None) -> None:
+        if isinstance(source, Part):
+            file = file.in_convention_of(source)
+        for field in dataclasses.fields(source):
+            if field.compare:
+                self._walk(
+                    field.name, getattr(source, field.name), getattr(file, field.name), layer
+                )
+
+
+class Comparison(Walk, Generic[_Network]):
+    """`exact_context` is how far the two agree."""
+
+    def __init__(self, source: _Network, file: _Network) -> None:
+        super().__init__()
+        self.source = source
+        self.file = file
         self.exact_context = min(source.context_length, file.context_length)
         self._windows: set[int] = set()
         if len(source.layers) != len(file.layers):
@@ -81,13 +124,6 @@ class Comparison(Generic[_Network]):
         self._compare_context()
         for departure in sorted(file.departures - source.departures):
             self._report(Finding(departure))
-
-    @property
-    def findings(self) -> list[Finding]:
-        return list(self._findings.values())
-
-    def _report(self, finding: Finding) -> None:
-        self._findings.setdefault(finding.message, finding)  # Once, at its first layer.
 
     def _compare_context(self) -> None:
         ours, theirs = self.source.context_length, self.file.context_length
@@ -125,33 +161,7 @@ class Comparison(Generic[_Network]):
             source, rope=dataclasses.replace(source.rope, rope_scaling=source.rope.rounded_scaling)
         )
 
-    def _walk(self, name: str, source: Any, file: Any, layer: int | None) -> None:
-        alike = type(source) is type(file)
-        if alike and isinstance(source, Weight):
-            if source.tensor.shape == file.tensor.shape:
-                self.pairs.append(Pair(source, file, layer))
-            else:
-                shapes = (
-                    f"{list(file.tensor.shape)}, but {source.name} has {list(source.tensor.shape)}"
-                )
-                self._report(Finding(f"{file.name} has shape {shapes}", layer))
-        elif alike and isinstance(source, Chain) and len(source.steps) == len(file.steps):
-            for steps in zip(source.steps, file.steps, strict=True):
-                self._walk(name, *steps, layer)
-        elif alike and dataclasses.is_dataclass(source) and not isinstance(source, Chain):
-            self._walk_fields(source, file, layer)
-        elif any(map(dataclasses.is_dataclass, (source, file))) or not _same_setting(source, file):
-            label = _HINTS.get(name, name.replace("_", " "))
-            sides = f"{_describe(source)} in the source but {_describe(file)} in the file"
-            self._report(Finding(f"{label} is {sides}", layer))
-
     def _walk_fields(self, source: Any, file: Any, layer: int | None) -> None:
         if isinstance(source, Attention):
             source = self._settle_yarn(self._settle_window(source, file))
-        if isinstance(source, Part):
-            file = file.in_convention_of(source)
-        for field in dataclasses.fields(source):
-            if field.compare:
-                self._walk(
-                    field.name, getattr(source, field.name), getattr(file, field.name), layer
-                )
+        super()._walk_fields(source, file, layer)

@@ -1,5 +1,6 @@
 """The commands that quantize."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,6 +98,12 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option("--mtp/--no-mtp", default=True, help="Keep a draft layer, for faster generation.")
 @options.family
 @click.option(
+    "--mmproj",
+    metavar="TYPE",
+    help="The image encoder's file: f16, bf16, f32 or q8_0.  [default: f16]",
+)
+@click.option("--no-mmproj", is_flag=True, help="Leave the image encoder out.")
+@click.option(
     "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."
 )
 @click.option(
@@ -107,10 +114,18 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @options.force
 @options.as_json
 def convert(
-    tensor_type: tuple[str, ...], scheduler: str | None, as_json: bool, **arguments: Any
+    tensor_type: tuple[str, ...],
+    mmproj: str | None,
+    no_mmproj: bool,
+    scheduler: str | None,
+    as_json: bool,
+    **arguments: Any,
 ) -> None:
     """Convert a model folder, a hub model or a GGUF file to GGUF."""
     rules = options.assignments("--tensor-type", tensor_type, last=True)
+    if no_mmproj and mmproj is not None:
+        raise ggtools.GGToolsError("--mmproj and --no-mmproj contradict each other")
+    arguments["mmproj"] = not no_mmproj if mmproj is None else mmproj
     try:
         with _cluster(scheduler) as executor, progress_bars() as progress:
             result = ggtools.convert(
@@ -126,6 +141,9 @@ def convert(
         return
     for file in result.files:
         _show(file, arguments["dry_run"])
+    if result.files[-1].is_projector:
+        pair = "-m", str(result.files[0].path), "--mmproj", str(result.files[-1].path)
+        say(f"to run the pair: llama-server {shlex.join(pair)}")
     say(
         "dry run: nothing was written"
         if arguments["dry_run"]

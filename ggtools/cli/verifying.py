@@ -28,6 +28,8 @@ def _describe(proof: "Proof") -> str:
 
 
 def _show_findings(report: "Report") -> None:
+    if (error := getattr(report, "image_error", None)) is not None:
+        say(f"  a generated image's embeddings differ by {error:.3%}")
     for fault in report.faults[:_MOST_SHOWN]:
         say(f"  fault: {fault}")
     if len(report.faults) > _MOST_SHOWN:
@@ -86,6 +88,16 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
         _show_findings(report)
 
 
+def _show_all(reports: Sequence["Report"]) -> None:
+    """Projectors are not ranked with the text models that they go with."""
+    ranked = [report for report in reports if not hasattr(report, "image_error")]
+    if len(ranked) > 1:
+        _show_ranking(ranked)
+    for report in reports:
+        if len(ranked) == 1 or report not in ranked:
+            show_report(report)
+
+
 @click.command()
 @click.argument("source", type=options.PATH)
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
@@ -114,10 +126,8 @@ def verify(as_json: bool, **arguments: Any) -> None:
         reports = ggtools.rank(**arguments, progress=progress)
     if as_json:
         say_json(reports if len(reports) > 1 else reports[0])
-    elif len(reports) > 1:
-        _show_ranking(reports)
     else:
-        show_report(reports[0])
+        _show_all(reports)
     raise SystemExit(0 if all(report.ok for report in reports) else 1)
 
 

@@ -11,6 +11,7 @@ from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
+from ggtools.formats.projector import is_projector
 from ggtools.pipeline.execute import Filling
 from ggtools.pipeline.plan import Entry, Output, lay_out_parts, with_types
 from ggtools.quant.codec import Guidance, Sink, is_float
@@ -46,6 +47,8 @@ class ConvertedFile:
     bits_per_weight: float
     tensors: tuple[PlannedTensor, ...]
     report: "Report | None"
+    is_projector: bool = False
+    """Whether it is the image encoder that goes with the other files, as --mmproj."""
 
     @property
     def path(self) -> Path:
@@ -147,4 +150,5 @@ class Job:
             bits_per_weight=8 * sum(tensor.nbytes for tensor in tensors) / self.model.parameters,
             tensors=tensors,
             report=report,
+            is_projector=is_projector(self.model),
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ggtools.conversion.job import ConvertedFile, Guide, Job, Sweep
 from ggtools.dtypes import DType
 from ggtools.errors import GGToolsError
+from ggtools.formats.projector import is_projector
 from ggtools.pipeline.execute import Filling, Workers
 from ggtools.pipeline.plan import Entry, Output
 from ggtools.pipeline.staging import staged
@@ -64,21 +65,35 @@ def _run_guides(jobs: Sequence[Job], filling: Filling, notes: list[str]) -> list
     return [job.with_changes(changes) for job in jobs]
 
 
+def _reports(
+    job: Job, files: Mapping[str, Path], partner: Path, workers: Workers
+) -> "Sequence[Report]":
+    """For files of this job's model. `partner` is the text model that a projector must fit."""
+    from ggtools.checks.verification import verify_opened
+    from ggtools.runnable import runnable
+
+    if is_projector(job.model):
+        from ggtools.checks.projector import verify_projectors
+
+        return verify_projectors(
+            job.source or job.model, files, [partner], workers.threads, workers.progress
+        )
+    source = runnable(job.source or job.model)
+    return verify_opened(source, files, threads=workers.threads, progress=workers.progress)
+
+
 def _verify(
     jobs: Sequence[Job], temporaries: Mapping[Output, Path], workers: Workers
 ) -> "dict[Job, Report]":
     """Jobs that share a model run its source once."""
-    from ggtools.checks.verification import verify_opened
-    from ggtools.runnable import runnable
-
     by_model: dict[int, list[Job]] = {}
     for job in jobs:
         by_model.setdefault(id(job.model), []).append(job)
+    partner = temporaries[jobs[0].outputs[0]]
     reports: dict[Job, Report] = {}
     for group in by_model.values():
-        source = runnable(group[0].source or group[0].model)
         files = {str(job.outputs[0].path): temporaries[job.outputs[0]] for job in group}
-        found = verify_opened(source, files, threads=workers.threads, progress=workers.progress)
+        found = _reports(group[0], files, partner, workers)
         for job, report in zip(group, found, strict=True):
             if not report.ok:
                 raise VerificationError(report)

@@ -51,6 +51,7 @@ MODEL_KEYS: dict[str, tuple[str, ...]] = {
     "final_logit_softcapping": _REAL,
     "full_attention_interval": _COUNT,
     "logit_scale": _REAL,
+    "n_deepstack_layers": _COUNT,
     "nextn_predict_layers": _COUNT,
     "pooling_type": _COUNT,
     "realtime_delay_tokens": _COUNT,

@@ -12,6 +12,7 @@ from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.job import ConvertedFile
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
+from ggtools.conversion.projector import ProjectorRequest
 from ggtools.files import StrPath
 from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
@@ -56,6 +57,7 @@ def convert(
     adapter: bool = False,
     mtp: bool = True,
     family: str | None = None,
+    mmproj: bool | str = True,
     stream: bool = False,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -86,13 +88,16 @@ def convert(
         adapter: Write the adapter as a LoRA GGUF, in place of merging it.
         mtp: False leaves out the draft layer, if the source has one.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
+        mmproj: A model that sees images also gets `mmproj-` and `output`'s name, in "f16". Name
+            that type, "bf16", "f32" or "q8_0" to insist on one; False leaves it out.
         stream: Read a hub model's weights by range, without storing them.
         executor: Runs the tasks in place of this process's threads.
         progress: Called, from any thread, with a stage's name, the work done and its total.
 
     Returns:
         `files`, `notes` and `seconds`. Each file has `quant`, `path`, `paths`, `size`,
-        `bits_per_weight`, `tensors` and, with `verify`, `report`.
+        `bits_per_weight`, `tensors`, `is_projector` and, with `verify`, `report`. A projector
+        comes last.
 
     Raises:
         VerificationError: With `verify`, a file failed. Nothing was kept.
@@ -120,6 +125,7 @@ def convert(
         imatrix=imatrix,
         text=text,
     )
+    projector = ProjectorRequest(mmproj, destination.output)
     quantization.check(dry_run)
     destination.check(quantization.mixes)
     workers = Workers(thread_count(threads), executor, progress, stream)
@@ -148,8 +154,9 @@ def convert(
     )
     opened = with_drafts(opened, mtp)
     ladder = Ladder(opened, quantization, destination)
-    jobs = ladder.jobs
     notes = [*opened.gguf.notes, *ladder.notes]
+    projectors = projector.jobs(ladder.jobs[0], notes, thread_count(threads), dry_run)
+    jobs = [*ladder.jobs, *projectors]
 
     if dry_run:
         notes += ladder.dry_run_notes()
@@ -158,7 +165,7 @@ def convert(
         inputs = [*opened.paths, *quantization.inputs]
         if quantization.method == "best":  # Refuse before the long run.
             writing.check_writable(jobs, inputs, force)
-        jobs = ladder.calibrated(workers, notes)
+        jobs = [*ladder.calibrated(workers, notes), *projectors]
         files = writing.write(jobs, inputs, workers, notes, force=force, verify=verify)
 
     for job in jobs:

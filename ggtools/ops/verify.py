@@ -11,6 +11,8 @@ from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
+from ggtools.formats.locate import open_gguf
+from ggtools.formats.projector import is_projector
 from ggtools.ops.adapters import is_adapter_file, verify_adapters
 from ggtools.ops.sources import open_runnable
 from ggtools.parallel import Progress
@@ -48,7 +50,8 @@ def rank(
         progress: Called, from any thread, with a stage's name, the work done and its total.
 
     Returns:
-        A report for each file, as `verify` gives it, the most faithful first.
+        A report for each file, as `verify` gives it, the most faithful first. Projectors come
+        last, and must go with every other file. They have `image_error` in place of `agreement`.
 
     Example:
         >>> result = ggtools.convert("samples/mini-llama", "q8_0.gguf", "q8_0")
@@ -64,12 +67,18 @@ def rank(
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
     picture = None if plot is None else Plot(plot, inputs, force)
     adapters = {str(file): file for file in files if is_adapter_file(file)}
-    named = {str(file): file for file in files if str(file) not in adapters}
+    projectors = {str(file): file for file in files if is_projector(open_gguf(file))}
+    named = {str(file): file for file in files if str(file) not in adapters | projectors}
     opened = open_runnable(source, lora, family)
     how: dict[str, Any] = {"text": text, "tokens": tokens, "threads": threads, "progress": progress}
     reports = verify_adapters(opened, adapters, family, **how) if adapters else []
     reports += verify_opened(opened, named, **how)
     reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.kl, nan=math.inf)))
+    if projectors:
+        from ggtools.checks.projector import verify_projectors  # Most models see no images.
+
+        texts = list(named.values())
+        reports += verify_projectors(opened.origin, projectors, texts, threads, progress)
     if picture:
         picture.save([(r.file, r.size, r.agreement) for r in reports if r.agreement])
     return reports

@@ -38,6 +38,10 @@ def class_stem(class_name: str) -> str:
     return name
 
 
+def activation_name(name: str) -> str:
+    return _ACTIVATIONS.get(name, name)
+
+
 def periodic_layer_types(layers: int, period: int, other: str = SLIDING) -> list[str]:
     """Every `period`-th layer has full attention, or none if that is 0."""
     return [FULL if period and (i + 1) % period == 0 else other for i in range(layers)]
@@ -196,8 +200,7 @@ class Config(Settings):
 
     @property
     def activation(self) -> str:
-        name = self.word("hidden_act")
-        return _ACTIVATIONS.get(name, name)
+        return activation_name(self.word("hidden_act"))
 
     @property
     def bidirectional_key(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Collection
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -74,6 +75,17 @@ def other_parts_trained(folder: Folder, config: Config) -> list[str]:
     return sorted(parts)
 
 
+def merge_parts(
+    base: dict[str, Tensor], config: Config, folder: Folder, parts: Collection[str]
+) -> dict[str, Tensor]:
+    """The merged weights of some other parts, such as a vision tower."""
+    from ggtools.source.adapters import peft
+
+    if WEIGHTS not in folder:
+        return base
+    return peft.read_changes_to_parts(folder, base, config, parts).applied_to(base)
+
+
 def changes_nothing(folder: Folder, is_empty: bool) -> GGToolsError:
     cause = "it has no tensors for it" if is_empty else "it was saved untrained"
     return GGToolsError(f"the adapter {folder} changes nothing in the text model: {cause}")
@@ -104,7 +116,8 @@ def merge(
     tensors = changes.applied_to(base)
     before = {head: base[embedding]} | base if embedding in base else base
     is_empty = not (changes.whole or changes.updates)
-    if is_empty or not (dry_run or _is_trained(changes, before, tensors)):
+    changes_text = not is_empty and (dry_run or _is_trained(changes, before, tensors))
+    if not changes_text and not (config.wrapper and other_parts_trained(folder, config)):
         raise changes_nothing(folder, is_empty)
     if embedding in tensors and tensors[embedding].rows != config.vocab_size:
         config = config.with_vocab_size(tensors[embedding].rows)

@@ -5,17 +5,18 @@ import re
 from ggtools.source.config import Config
 
 _WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_PREFIXES = re.compile(r"^((module|base_model|language_model|model|transformer)\.)+")
+_PREFIXES = re.compile(r"^((module|base_model|language_model|text_model|model|transformer)\.)+")
 _BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.attn\.(masked_)?bias$")
 _OTHER_PARTS = re.compile(
     r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector|mtp)\."
+    r"|multi_modal_projector|connector|mtp)\."
 )
 
 
 def canonical(name: str, config: Config) -> str:
     """The name in the family's plain causal language model."""
     bare = _PREFIXES.sub("", _WRAPPING.sub("", name))
+    bare = bare.replace("vision_tower.vision_model.", "vision_tower.")  # As in transformers 5.
     for new, released in config.renamed_modules.items():
         bare = bare.replace(f".{new}.", f".{released}.")
     return bare if bare.startswith("lm_head.") else config.root + bare

@@ -23,6 +23,7 @@ from tests.support import oracles
 from tests.support.families import CASES
 from tests.support.logits import TEXT, assert_close, our_logits
 from tests.support.places import MINI, ROOT
+from tests.vision.support import CASES as VISION_CASES
 
 # llama.cpp names kinds of tokenizer after families: "llama", "gpt2", "gemma4".
 ABOUT_TOKENIZERS = ("tokenizer/", "formats/tokens.py", "checks/token")
@@ -60,7 +61,8 @@ def test_every_family_has_its_statements_a_case_and_a_row_in_the_manual():
     assert sorted(each.model_type for each in families.registered("source", Decoder)) == types
     graphs = [each.architecture for each in families.registered("runtime", Graph)]
     assert sorted(graphs) == sorted({each.architecture for each in converters})
-    assert {model_type for model_type, _ in CASES.values()} == set(types)
+    seeing = {case.text["model_type"] for case in VISION_CASES.values()}
+    assert {model_type for model_type, _ in CASES.values()} | seeing == set(types)
     manual = (ROOT / "docs" / "models.md").read_text("utf-8")
     assert all(f"`{name.removesuffix('_text')}`" in manual for name in types)
 
@@ -69,6 +71,8 @@ def test_each_name_is_sought_first_in_its_own_lineage():
     for statement in ("config", "runtime"):
         for each in families.registered(statement, object):
             name = getattr(each, "model_type", None) or each.architecture
+            if name in ("idefics3", "llava"):  # They bear no lineage's name.
+                continue
             assert next(families.registered(statement, object, name)).__module__ == each.__module__
 
 

@@ -77,3 +77,11 @@ class Mistral3Wrapper(Wrapper):
     text_type = "mistral"
     tied = True
     tokenizer_classes = TokenizerClasses(fix_mistral_regex=True)
+
+
+class PixtralWrapper(Wrapper):
+    """The first Pixtral was released under LLaVA's type."""
+
+    model_type = "llava"
+    text_type = "llama"
+    tied = False

@@ -1,7 +1,12 @@
 """After configuration_*.py in transformers' models/qwen*."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 from ggtools.source.config import FULL, SLIDING, Config, Wrapper, periodic_layer_types
+from ggtools.source.settings import Settings
 from ggtools.source.tokenizer_classes import TokenizerClasses
+from ggtools.tensors import Tensor, transposed
 
 LINEAR = "linear_attention"
 
@@ -28,7 +33,7 @@ class Qwen2Config(Config):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    layer_kinds = (FULL, SLIDING)
+    layer_kinds: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
 
     def default_layer_types(self) -> list[str]:
         first = self.count("max_window_layers", least=0)
@@ -72,6 +77,11 @@ class Qwen3MoeConfig(Config):
 
     def default_layer_types(self) -> list[str]:
         return [SLIDING] * self.num_layers
+
+    @property
+    def renormalizes(self) -> bool:
+        """Whether the chosen experts' weights are made to sum to 1."""
+        return self.flag("norm_topk_prob")
 
 
 class Qwen35Config(Config):
@@ -132,3 +142,127 @@ class Qwen35MoeWrapper(Wrapper):
     text_type = "qwen3_5_moe_text"
     tied = False
     tokenizer_classes = _RELEASED_QWEN35_TOKENIZER
+
+
+class Qwen2VLWrapper(Wrapper):
+    model_type = "qwen2_vl"
+    text_type = "qwen2_vl_text"
+    tied = False
+
+
+class Qwen25VLWrapper(Qwen2VLWrapper):
+    model_type = "qwen2_5_vl"
+    text_type = "qwen2_5_vl_text"
+
+
+class Qwen3VLWrapper(Wrapper):
+    model_type = "qwen3_vl"
+    text_type = "qwen3_vl_text"
+    tied = False
+
+
+class Qwen3VLMoeWrapper(Qwen3VLWrapper):
+    model_type = "qwen3_vl_moe"
+    text_type = "qwen3_vl_moe_text"
+
+
+class Qwen2VLConfig(Qwen2Config):
+    model_type = "qwen2_vl_text"
+    class_name = "Qwen2VLTextModel"
+    tokenizer_classes = _QWEN2_TOKENIZER
+    defaults = Qwen2Config.defaults | {
+        "vocab_size": 152064,
+        "hidden_size": 8192,
+        "intermediate_size": 29568,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "max_window_layers": 80,
+    }
+    rope_aliases = {"mrope": "default"}
+    own_wrapper: type[Wrapper] = Qwen2VLWrapper
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        outer: Settings,
+        wrapper: type[Wrapper] | None = None,
+        is_assumed: bool = False,
+    ) -> None:
+        """The released models have the text's settings beside vision_config, not in text_config."""
+        if wrapper is None and outer.has("vision_config"):
+            wrapper = self.own_wrapper
+        super().__init__(values, outer, wrapper, is_assumed)
+
+
+class Qwen25VLConfig(Qwen2VLConfig):
+    model_type = "qwen2_5_vl_text"
+    class_name = "Qwen2_5_VLTextModel"
+    own_wrapper = Qwen25VLWrapper
+
+
+_QWEN3_VL_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+
+
+class Qwen3VLConfig(Qwen3Config):
+    model_type = "qwen3_vl_text"
+    class_name = "Qwen3VLTextModel"
+    defaults = Qwen3Config.defaults | _QWEN3_VL_DEFAULTS
+    layer_kinds = ()
+
+    def default_layer_types(self) -> list[str]:
+        return [FULL] * self.num_layers
+
+
+class Qwen3VLMoeConfig(Qwen3MoeConfig):
+    model_type = "qwen3_vl_moe_text"
+    class_name = "Qwen3VLMoeTextModel"
+    defaults = Qwen3MoeConfig.defaults | {
+        **_QWEN3_VL_DEFAULTS,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "moe_intermediate_size": 1408,
+        "num_local_experts": 60,
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": True,
+    }
+
+    def default_layer_types(self) -> list[str]:
+        return [FULL] * self.num_layers
+
+    @property
+    def renormalizes(self) -> bool:
+        return True
+
+    def upright(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Released experts are (inputs, outputs), as their shapes show (conversion_mapping.py)."""
+        size = self.count("moe_intermediate_size")
+        columns = {"gate_up_proj": self.hidden_size, "down_proj": size}
+
+        def turned(name: str, tensor: Tensor) -> Tensor:
+            expected = columns.get(name.rpartition(".experts.")[2], tensor.columns)
+            is_turned = len(tensor.shape) == 3 and tensor.columns != expected
+            return transposed(tensor) if is_turned else tensor
+
+        return {name: turned(name, tensor) for name, tensor in tensors.items()}
+
+
+def rope_sections(config: Config) -> list[int]:
+    """How many of a head's pairs turn with an image's time, rows and columns (modeling_*.py)."""
+    if stated := config.rope().stated.items("mrope_section", int):
+        return stated
+    if isinstance(config, Qwen2VLConfig):
+        return [16, 24, 24]
+    return [11, 11, 10] if isinstance(config, Qwen35Config) else [24, 20, 20]
+
+
+def deepstack_layers(config: Config) -> list[int]:
+    """The image encoder's blocks whose outputs are added to the text model's first layers."""
+    if not isinstance(config, Qwen3VLConfig | Qwen3VLMoeConfig):
+        return []
+    vision = config.outer.section("vision_config")
+    key = "deepstack_visual_indexes"
+    return vision.items(key, int) if vision.has(key) else [8, 16, 24]

@@ -8,11 +8,19 @@ from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import RENAMED_PRE_NORMS, Layer
 from ggtools.families.common.rope import RopeSupport, pop_rope_parameters
 from ggtools.families.common.rules import PLUS_ONE, Axis, Transform, reorder
-from ggtools.families.qwen.config import LINEAR
+from ggtools.families.qwen.config import (
+    LINEAR,
+    Qwen2Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+    Qwen3VLMoeConfig,
+    deepstack_layers,
+    rope_sections,
+)
 from ggtools.formats.header import Header
 from ggtools.quant.codec import Floats
-from ggtools.source.config import periodic_layer_types
-from ggtools.tensors import Mapped, Reshaped
+from ggtools.source.config import Config, periodic_layer_types
+from ggtools.tensors import Mapped, Reshaped, Tensor
 
 _LINEAR_KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -22,7 +30,15 @@ _LINEAR_KEYS = {
     "linear_num_value_heads": "ssm.time_step_rank",
 }
 _MOST_LINEAR_VALUES = 1 << 20
-_USUAL_SECTIONS = [11, 11, 10]  # transformers' models/qwen3_5/modeling_qwen3_5.py
+
+
+def _add_sections(converter: Converter) -> None:
+    converter.set_key("rope.dimension_sections", [*rope_sections(converter.config), 0, 0, 0][:4])
+
+
+def _as_type(config: type[Config]) -> dict[str, Any]:
+    """transformers cannot generate with these text models alone, but for text they equal others."""
+    return {"model_type": config.model_type, "architectures": [config.class_name]}
 
 
 class Qwen2(Converter):
@@ -54,10 +70,11 @@ class Qwen3(Converter):
 class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
     architecture = "qwen3moe"
+    config: Qwen3MoeConfig
 
     def check(self) -> None:
         super().check()
-        if not self.config.flag("norm_topk_prob"):
+        if not self.config.renormalizes:
             raise self.refusal("norm_topk_prob", "always renormalizes the experts' weights")
         if self.config.count("decoder_sparse_step") != 1:
             raise self.refusal("decoder_sparse_step", "has experts in every layer")
@@ -76,6 +93,57 @@ class Qwen3Moe(Qwen3):
             "moe_intermediate_size": header.per_layer("expert_feed_forward_length")[0],
             "norm_topk_prob": True,
         }
+
+
+class Qwen2VL(Qwen2):
+    model_type = "qwen2_vl_text"
+    architecture = "qwen2vl"
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        _add_sections(self)
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        return super().restore(header) | _as_type(Qwen2Config)
+
+    @classmethod
+    def is_70b(cls, header: Header) -> bool:
+        return False
+
+
+class Qwen25VL(Qwen2VL):
+    model_type = "qwen2_5_vl_text"
+
+
+class Qwen3VL(Qwen3):
+    model_type = "qwen3_vl_text"
+    architecture = "qwen3vl"
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        _add_sections(self)
+        count = len(deepstack_layers(self.config))
+        if count >= self.config.num_layers:
+            raise self.refusal("num_hidden_layers", f"needs more than the {count} with deepstack")
+        self.set_key("n_deepstack_layers", count)
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        return super().restore(header) | _as_type(Qwen3Config)
+
+
+class Qwen3VLMoe(Qwen3Moe, Qwen3VL):
+    model_type = "qwen3_vl_moe_text"
+    architecture = "qwen3vlmoe"
+    config: Qwen3VLMoeConfig
+
+    def assemble(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
+        return super().assemble(self.config.upright(source))
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        return super().restore(header) | _as_type(Qwen3MoeConfig)
 
 
 def _decay(log_rate: Floats) -> Floats:
@@ -148,8 +216,7 @@ class Qwen35(Qwen3):
 
     def add_keys(self) -> None:
         super().add_keys()
-        sections = self.config.rope().stated.items("mrope_section", int) or _USUAL_SECTIONS
-        self.set_key("rope.dimension_sections", [*sections, 0, 0, 0][:4])
+        _add_sections(self)
         self.set_key("full_attention_interval", self.full_attention_period())
         self.set_key("ssm.inner_size", self._inner_size())
         for setting, key in _LINEAR_KEYS.items():

@@ -1,4 +1,4 @@
-"""After qwen2.cpp, qwen3.cpp, qwen3moe.cpp, qwen35.cpp and qwen35moe.cpp in src/models/."""
+"""After qwen*.cpp in llama.cpp's src/models/."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ from ggtools.families.common.runtime import Graph
 from ggtools.model.attention import Attention, Projections
 from ggtools.model.delta_net import DeltaNet
 from ggtools.model.parts import Gated, Linear, Part, Sum
+
+_SECTIONS = "rope.dimension_sections"
 
 
 class Qwen2(Graph):
@@ -30,6 +32,38 @@ def _turns_every_pair(sections: list[int], pairs: int) -> bool:
     return all(sector < 3 * sections[sector % 3] for sector in sectors)
 
 
+def _sections(graph: Graph) -> list[int]:
+    sections = graph.header.items(_SECTIONS)
+    if len(sections) != 4 or min(sections) < 0 or not any(sections[:3]):
+        raise graph.header.error(_SECTIONS, "must give four sizes")
+    return sections
+
+
+class Qwen2VL(Qwen2):
+    architecture = "qwen2vl"
+
+    def attention(self, name: str, layer: int) -> Attention:
+        """Each axis takes a run of pairs. The fourth has position 0."""
+        *axes, still = _sections(self)
+        self.expect(_SECTIONS, not still or sum(axes) >= self.rotated_pairs(layer))
+        return super().attention(name, layer)
+
+
+class Qwen3VL(Qwen3):
+    architecture = "qwen3vl"
+
+    def attention(self, name: str, layer: int) -> Attention:
+        """The released sections leave two of the slowest pairs still, which no key can mend."""
+        pairs = self.rotated_pairs(layer)
+        self.header.check_type("n_deepstack_layers")
+        self.expect(_SECTIONS, _turns_every_pair(_sections(self), pairs - pairs // 16))
+        return super().attention(name, layer)
+
+
+class Qwen3VLMoe(Qwen3Moe, Qwen3VL):
+    architecture = "qwen3vlmoe"
+
+
 class Qwen35(Qwen3):
     architecture = "qwen35"
     feed_forward_norm = "post_attention_norm"
@@ -40,11 +74,7 @@ class Qwen35(Qwen3):
         return super().projections(name, layer, 2 * q_size, kv_size)
 
     def attention(self, name: str, layer: int) -> Attention:
-        key = "rope.dimension_sections"
-        sections = self.header.items(key)
-        if len(sections) != 4 or min(sections) < 0 or not any(sections[:3]):
-            raise self.header.error(key, "must give four sizes")
-        self.expect(key, _turns_every_pair(sections, self.rotated_pairs(layer)))
+        self.expect(_SECTIONS, _turns_every_pair(_sections(self), self.rotated_pairs(layer)))
         attention = super().attention(name, layer)
         query, gate = attention.query.unzip(self.head_size(layer))
         return replace(attention, query=query, gate=gate)

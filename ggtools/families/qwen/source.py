@@ -1,15 +1,16 @@
 """After modeling_*.py in transformers' models/qwen*."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ggtools.families.common.source import Decoder
-from ggtools.families.qwen.config import LINEAR
+from ggtools.families.qwen.config import LINEAR, Qwen3MoeConfig, Qwen3VLMoeConfig
 from ggtools.model.attention import Attention, Projections
 from ggtools.model.delta_net import DeltaNet
 from ggtools.model.parts import Gated, Norm, Part, Sum
-from ggtools.tensors import Mapped, Reshaped
+from ggtools.tensors import Mapped, Reshaped, Tensor
 
 
 class Qwen2(Decoder):
@@ -23,6 +24,7 @@ class Qwen3(Decoder):
 
 class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
+    config: Qwen3MoeConfig
 
     def feed_forward(self, name: str, layer: int) -> Part:
         config = self.config
@@ -31,7 +33,28 @@ class Qwen3Moe(Qwen3):
             return super().feed_forward(name, layer)
         stack = self.expert_stack(f"{name}.mlp.experts", config.count("moe_intermediate_size"))
         experts = self.experts(f"{name}.mlp", stack)
-        return replace(experts, renormalize=config.flag("norm_topk_prob"))
+        return replace(experts, renormalize=config.renormalizes)
+
+
+class Qwen2VL(Qwen2):
+    """For text, the three axes of its RoPE have the same position."""
+
+    model_type = "qwen2_vl_text"
+
+
+class Qwen25VL(Qwen2):
+    model_type = "qwen2_5_vl_text"
+
+
+class Qwen3VL(Qwen3):
+    model_type = "qwen3_vl_text"
+
+
+class Qwen3VLMoe(Qwen3Moe):
+    model_type = "qwen3_vl_moe_text"
+
+    def __init__(self, config: Qwen3VLMoeConfig, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(config, config.upright(tensors))
 
 
 class Qwen35(Qwen3):

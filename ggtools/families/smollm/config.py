@@ -1,6 +1,6 @@
-"""After transformers' models/smollm3/configuration_smollm3.py."""
+"""After configuration_*.py in transformers' models/{smollm3,smolvlm,idefics3}."""
 
-from ggtools.source.config import FULL, SLIDING, Config
+from ggtools.source.config import FULL, SLIDING, Config, Wrapper
 
 
 class SmolLM3Config(Config):
@@ -31,3 +31,13 @@ class SmolLM3Config(Config):
 
     def default_layer_types(self) -> list[str]:
         return [FULL if self.uses_rope(i) else SLIDING for i in range(self.num_layers)]
+
+
+class SmolVLMWrapper(Wrapper):
+    model_type = "smolvlm"
+    text_type = "llama"
+    tied = False
+
+
+class Idefics3Wrapper(SmolVLMWrapper):
+    model_type = "idefics3"

@@ -28,7 +28,7 @@ from ggtools.source.adapters.peft_settings import (
 )
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
-from ggtools.tensors import Tensor, transposed
+from ggtools.tensors import Reshaped, Tensor, transposed
 
 _PART = re.compile(
     r"(?P<module>.+?)(?P<nesting>(\.base_layer)*)"
@@ -120,14 +120,20 @@ class _Contents:
 
 
 def _read_contents(
-    folder: Folder, settings: Settings, config: Config, weights: Collection[str]
+    folder: Folder,
+    settings: Settings,
+    config: Config,
+    weights: Collection[str],
+    owners: Collection[str | None] = (None,),
 ) -> _Contents:
+    """`owners` are the parts of a multimodal model to read. None is the text model."""
     found = _Contents()
     for stored, tensor in safetensors.read_file(folder.open(WEIGHTS)).tensors.items():
         match = _PART.fullmatch(stored)
         own_name = f"{match['module']}.weight" if match else _WHOLE.sub(".", stored)
         name = names.canonical(own_name, config)
-        if (names.other_part(name) and config.wrapper) or ".original_module." in stored:
+        owner = names.other_part(name) if config.wrapper else None
+        if owner not in owners or ".original_module." in stored:
             continue
         module = own_name.removeprefix("base_model.model.").rpartition(".")[0]
         is_experts = match is not None and module.endswith(".experts")
@@ -164,6 +170,18 @@ def _share_between_ends(found: _Contents, settings: Settings, embedding: str, he
         found.modules.setdefault(head, found.modules[embedding])
 
 
+def _as_matrix(kernel: Tensor) -> Tensor:
+    return Reshaped(kernel, (kernel.shape[0], kernel.count // max(kernel.shape[0], 1)))
+
+
+def _as_matrices(parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A convolution's factors are convolutions too (_ConvNd in peft/tuners/lora/layer.py)."""
+    return {
+        name: _as_matrix(part) if name in ("lora_A", "lora_B") else Reshaped(part, (part.count,))
+        for name, part in parts.items()
+    }
+
+
 def _changes(
     found: _Contents, base: dict[str, Tensor], settings: Settings, config: Config
 ) -> Changes:
@@ -175,8 +193,13 @@ def _changes(
             weight = changes.whole[name] = _replace_tokens(weight, module, tokens, settings)
         if not parts:
             continue
-        update = _update(weight, module, parts, settings, config.is_stored_transposed(name))
-        changes.updates[name] = update
+        if len(weight.shape) > 3:
+            kernel = _as_matrix(weight)
+            update = _update(kernel, module, _as_matrices(parts), settings, is_transposed=False)
+            changes.whole[name] = Reshaped(update.applied_to(kernel), weight.shape)
+        else:
+            update = _update(weight, module, parts, settings, config.is_stored_transposed(name))
+            changes.updates[name] = update
         if extra := parts.get("lora_B.bias"):
             bias_name = name.removesuffix("weight") + "bias"
             bias = changes.whole.get(bias_name) or base.get(bias_name)
@@ -204,3 +227,11 @@ def read_changes(
     if absent := [name for name in found.modules if name not in base and name not in found.whole]:
         raise GGToolsError(f"the adapter's {listing(absent)} matches no weight of the base model")
     return _changes(found, base, settings, config)
+
+
+def read_changes_to_parts(
+    folder: Folder, base: dict[str, Tensor], config: Config, parts: Collection[str]
+) -> Changes:
+    """To these parts of a multimodal model, whose weights `base` holds."""
+    settings = read_settings(folder, notes=[])
+    return _changes(_read_contents(folder, settings, config, base, parts), base, settings, config)

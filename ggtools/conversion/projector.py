@@ -1,0 +1,156 @@
+"""Plans the projector that goes with a conversion's text files, if the model sees images."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggtools.conversion.job import Job
+from ggtools.conversion.options import PLACEHOLDER
+from ggtools.dtypes import BF16, DTYPES, F16, F32, DType
+from ggtools.errors import GGToolsError, listing
+from ggtools.formats.checkpoint import Checkpoint, Metadata
+from ggtools.formats.projector import ARCHITECTURE, PREFIX
+from ggtools.parallel import for_each
+from ggtools.quant.mixes import find_mix, fitting
+from ggtools.source import lora
+from ggtools.source.loading import Source
+from ggtools.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ggtools.families.common.vision.convert import ProjectorConverter
+
+TYPES = ("f16", "bf16", "f32", "q8_0")
+_F16_LIMIT = 65520.0  # The least that rounds to infinity.
+_LEFT_OUT = "only the text model is used; left out: "
+
+
+def _is_matrix(name: str, tensor: Tensor) -> bool:
+    """The rest, which are small, must be F32 or are best so."""
+    return len(tensor.shape) == 2 and "position_embd" not in name
+
+
+def projector_types(
+    model: Checkpoint, wanted: DType, unquantized: Collection[str]
+) -> dict[str, DType]:
+    plain = F16 if wanted == F16 or wanted.quantized else F32
+
+    def type_of(name: str, tensor: Tensor) -> DType:
+        if not _is_matrix(name, tensor):
+            return F32
+        return plain if name in unquantized else fitting(wanted, tensor.columns)
+
+    return {name: type_of(name, tensor) for name, tensor in model.tensors.items()}
+
+
+def _peak(tensor: Tensor) -> float:
+    """The largest magnitude. Floats without their signs are ordered as their bits are."""
+    dtype = tensor.dtype
+    if dtype not in (F16, BF16):
+        return float(np.max([abs(tensor.values(*rows)).max() for rows in tensor.chunks()]))
+    bits = max((tensor.read(*rows).view(np.uint16) & 0x7FFF).max() for rows in tensor.chunks())
+    return float(
+        bits.view(np.float16) if dtype == F16 else (np.uint32(bits) << 16).view(np.float32)
+    )
+
+
+def _overflowing(job: Job, threads: int) -> list[str]:
+    """The tensors that F16 cannot hold. Bad values are found now, while the text can go on."""
+    peaks: dict[str, float] = {}
+    tensors = job.model.tensors
+
+    def measure(name: str) -> None:
+        peaks[name] = _peak(tensors[name])
+
+    for_each(measure, tensors, threads)
+    if bad := [name for name in tensors if not np.isfinite(peaks[name])]:
+        raise GGToolsError(f"{listing(bad)} would hold NaN or Inf values")
+    if blank := [n for n, tensor in tensors.items() if _is_matrix(n, tensor) and not peaks[n]]:
+        raise GGToolsError(f"{listing(blank)} would be all zeros")
+    return [name for name in tensors if job.types[name] == F16 and peaks[name] >= _F16_LIMIT]
+
+
+def _model(blueprint: "ProjectorConverter", tensors: dict[str, Tensor], title: str) -> Checkpoint:
+    general: Metadata = {
+        "general.architecture": ARCHITECTURE,
+        "general.type": "mmproj",
+        "general.name": title,
+    }
+    return Checkpoint(title, "gguf", general | blueprint.keys, blueprint.assemble(tensors))
+
+
+def _without_parts(notes: list[str], parts: Collection[str]) -> list[str]:
+    """The source's note on what is left out, less what the projector holds."""
+    kept = []
+    for note in notes:
+        if not note.startswith(_LEFT_OUT):
+            kept.append(note)
+        elif rest := [x for x in note.removeprefix(_LEFT_OUT).split(", ") if x not in parts]:
+            kept.append(f"only text and images are converted; left out: {', '.join(rest)}")
+    return kept
+
+
+def _account_for_adapter(source: Source, notes: list[str]) -> None:
+    """Where no projector is written, what an adapter taught the image encoder is in no file."""
+    if source.adapter is None or source.config.wrapper is None:
+        return
+    if not (parts := lora.other_parts_trained(source.adapter, source.config)):
+        return
+    lost = f"its changes to {listing(parts)} go only into a projector, and none is written"
+    if all(tensor is source.base_tensors.get(name) for name, tensor in source.tensors.items()):
+        cause = "".join(f"; {note}" for note in notes if note.startswith("no projector"))
+        raise GGToolsError(f"the adapter changes nothing in the text model: {lost}{cause}")
+    notes.append(f"the adapter is merged into the text model; {lost}")
+
+
+class ProjectorRequest:
+    """`convert`'s `mmproj`: True for a projector where one can be made, or a type to demand one."""
+
+    def __init__(self, mmproj: bool | str, output: Path) -> None:
+        self.is_wanted = mmproj is not False
+        self.is_demanded = isinstance(mmproj, str)
+        self.type = mmproj.strip().lower() if isinstance(mmproj, str) else TYPES[0]
+        if self.type not in TYPES:
+            raise GGToolsError(f"unknown projector type {mmproj!r}; choose from {', '.join(TYPES)}")
+        self._name = PREFIX + output.name.replace(PLACEHOLDER, self.type)
+
+    def jobs(self, text: Job, notes: list[str], threads: int, dry_run: bool) -> list[Job]:
+        """None or one, beside `text`. A dry run reads no weights, so it sees no overflow."""
+        source = text.source
+        if source is None:
+            if self.is_demanded:
+                raise GGToolsError("--mmproj needs a model folder as the source, not a GGUF file")
+            return []
+        sees_images = source.config.outer.has("vision_config")
+        if self.is_demanded or (self.is_wanted and sees_images):
+            try:
+                return [self._job(source, text.path.with_name(self._name), notes, threads, dry_run)]
+            except GGToolsError as error:
+                if self.is_demanded:
+                    raise
+                notes.append(f"no projector was written, so the file takes no images: {error}")
+        _account_for_adapter(source, notes)
+        return []
+
+    def _job(
+        self, source: Source, path: Path, notes: list[str], threads: int, dry_run: bool
+    ) -> Job:
+        # Most models see no images.
+        from ggtools.families.common.vision.config import load_vision
+        from ggtools.families.common.vision.convert import projector_blueprint
+
+        vision = load_vision(source)
+        blueprint = projector_blueprint(vision.config)
+        model = _model(blueprint, vision.tensors, source.folder.title)
+        mix = find_mix(self.type)
+        wanted = DTYPES[mix.base]
+        types = projector_types(model, wanted, blueprint.unquantized)
+        job = Job(model=model, path=path, mix=mix, types=types, fallbacks={}, source=source)
+        if not dry_run and (large := _overflowing(job, threads)):
+            wider = {name: F32 if name in blueprint.unquantized else BF16 for name in large}
+            job = replace(job, types=types | wider)
+            notes.append(f"F16 cannot hold the projector's {listing(large)}; a wider type does")
+        notes[:] = [*_without_parts(notes, vision.config.parts), *blueprint.notes]
+        return job

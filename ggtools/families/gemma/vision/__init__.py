@@ -1,0 +1,1 @@
+"""The image encoders of Gemma 3 and Gemma 4."""

@@ -1,0 +1,64 @@
+"""After configuration_*.py and image_processing_*.py in models/{siglip,gemma3,gemma4}."""
+
+import math
+
+from ggtools.families.common.vision.config import HALVES, VisionConfig
+
+
+class Gemma3VisionConfig(VisionConfig):
+    names = ("gemma3",)
+    parts = ("vision_tower", "multi_modal_projector")
+    unread = ("vision_tower.head.",)
+    defaults = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "image_size": 224,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "layer_norm_eps": 1e-6,
+    }
+    processor_defaults = {**HALVES}
+
+    @property
+    def merge_size(self) -> int:
+        outer = self.text.outer
+        patches = self.count("image_size") // self.patch_size
+        tokens = math.isqrt(outer.count("mm_tokens_per_image", 256))
+        if tokens > patches:
+            raise self.error("image_size", f"which is too small for {tokens} tokens to a side")
+        return patches // tokens
+
+
+class Gemma4VisionConfig(VisionConfig):
+    names = ("gemma4",)
+    parts = ("vision_tower", "embed_vision")
+    defaults = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 12,
+        "head_dim": 64,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 100.0,
+        "pooling_kernel_size": 3,
+        "patch_size": 16,
+        "position_embedding_size": 10240,
+    }
+    processor_defaults = {"image_mean": 0.0, "image_std": 1.0, "do_normalize": False}
+    spellings = {"hidden_act": "hidden_activation", "layer_norm_eps": "rms_norm_eps"}
+
+    @property
+    def head_size(self) -> int:
+        return self.count("head_dim")
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.count("num_key_value_heads")
+
+    @property
+    def merge_size(self) -> int:
+        return self.count("pooling_kernel_size")

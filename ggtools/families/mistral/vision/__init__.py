@@ -1,0 +1,1 @@
+"""The image encoder of Pixtral, which Mistral 3 shares."""

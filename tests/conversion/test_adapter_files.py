@@ -156,6 +156,13 @@ def test_options_and_sources_that_make_no_adapter_are_refused(tiny, tmp_path, ou
     assert_refused(cli("convert", tiny("qwen2"), tmp_path / "x.gguf", "--lora", out), "qwen2")
 
 
+def test_an_adapter_file_merges_into_a_multimodal_model(tiny, tmp_path, out):
+    train(tiny("qwen3.5-wrapped"), adapter := tmp_path / "adapter", _QK)
+    ggtools.convert(adapter, file := tmp_path / "lora.gguf", adapter=True)
+    ggtools.convert(tiny("qwen3.5-wrapped"), out, lora=file)
+    assert ggtools.verify(adapter, out).ok
+
+
 def test_base_names_another_base(tmp_path, out):
     adapter = save_adapter(tmp_path / "adapter", "/no/such/folder")
     assert cli("convert", adapter, out, "--base", MINI).status == 0
@@ -171,6 +178,7 @@ def test_lora_takes_an_adapter_file_for_a_gguf_base(tmp_path, out):
     assert ggtools.verify(adapter, out).ok
     assert ggtools.verify(MINI, out, lora=file).ok
     assert not ggtools.verify(MINI, base, lora=file).ok
+    assert ggtools.verify(MINI, file, lora=file).ok
     texts = [
         cli("generate", *each, "The", "--json").json["text"]
         for each in ([adapter], [base, "--lora", file])

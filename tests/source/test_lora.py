@@ -1,12 +1,14 @@
 """Merged adapters, run in llama.cpp and judged by PEFT's unmerged forward pass."""
 
+import shutil
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 import ggtools
 from tests.support import oracles
-from tests.support.files import assert_refused, change_json, cli
+from tests.support.files import assert_refused, change_json, change_weights, cli
 from tests.support.logits import TEXT, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -184,6 +186,24 @@ def test_square_experts_are_read_as_their_version_of_peft_wrote_them(
     assert ggtools.verify(tiny(case), out, lora=adapter).ok
     change_json(adapter / "adapter_config.json", peft_version="0.18.2.dev0")
     assert_refused(cli("verify", tiny(case), out, "--lora", adapter), "peft_version")
+
+
+def test_an_update_of_mxfp4_experts_is_not_rounded_away(tiny, tmp_path, out):
+    def pack(tensors):
+        random = np.random.default_rng(0)
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = experts, outputs, inputs // 32
+            tensors[f"{name}_blocks"] = random.integers(256, size=(*blocks, 16), dtype="u1")
+            tensors[f"{name}_scales"] = np.full(blocks, 121, "u1")
+
+    change_weights(base := shutil.copytree(tiny("gpt-oss"), tmp_path / "mxfp4"), pack)
+    change_json(base / "config.json", quantization_config={"quant_method": "mxfp4"})
+    train(tiny("gpt-oss"), adapter := tmp_path / "adapter", _EXPERTS)
+    for quant, expected in ((None, "BF16"), ("q8_0", "Q8_0")):
+        ggtools.convert(base, out, quant, lora=adapter, verify=True, force=True)
+        assert oracles.tensor_types(out)["blk.1.ffn_up_exps.weight"] == expected
+    assert ggtools.convert(base, out, lora=adapter, adapter=True, verify=True, force=True).files
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, out):

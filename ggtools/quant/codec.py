@@ -11,28 +11,39 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, DType
+from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, MXFP4, DType
 from ggtools.errors import GGToolsError
-from ggtools.quant.layouts import LANES, LAYOUTS, READABLE_LAYOUTS
+from ggtools.quant.layouts import CODEBOOK_LAYOUTS, LANES, LAYOUTS, READABLE_LAYOUTS
 
 Rows: TypeAlias = NDArray[np.uint8]
 Floats: TypeAlias = NDArray[np.float32]
 Sink: TypeAlias = Callable[[str, DType, int, Rows], None]
 """Takes a tensor's name and type, the number of a row, and encoded rows from there on."""
 
-ENCODABLE = (*FLOATS, *LAYOUTS)
+ENCODABLE = (*FLOATS, *LAYOUTS, *CODEBOOK_LAYOUTS, MXFP4)
 
 
 _ROUNDS_TO_INFINITY = {F16: 65520.0, BF16: 2.0**128 - 2.0**119}
 _LARGEST_QUANTIZABLE = 1e9  # Beyond every type's reach, yet too small to overflow the search.
 _NUMPY_TYPES = {
-    "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8",
-    "BOOL": "u1", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
-}  # fmt: skip
+    "F64": "<f8",
+    "I8": "i1",
+    "I16": "<i2",
+    "I32": "<i4",
+    "I64": "<i8",
+    "BOOL": "u1",
+    "U8": "u1",
+    "U16": "<u2",
+    "U32": "<u4",
+    "U64": "<u8",
+}
 _FP8_TYPES = {
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-}  # fmt: skip
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
 
 
 class BadValuesError(GGToolsError):
@@ -159,14 +170,21 @@ def _quantize(
     if columns % target.block or weights.shape != (columns,) or not fits:
         raise ValueError(f"rows of {columns} do not fit {target} or their guidance")
     out = np.empty((len(rows), target.nbytes(columns)), np.uint8)
-    run = kernel(
-        "encode", "build_encode", target.name, "nearest" if feedback is None else "feedback"
-    )
+    if target == MXFP4:
+        run = kernel("mxfp4", "build_encode")
+    else:
+        rounding = "nearest" if feedback is None else "feedback"
+        run = kernel("encode", "build_encode", target.name, rounding)
     bits = run(
-        address_of(rows), FLOATS.index(source), len(rows), columns // target.block,
-        address_of(weights), bool(guidance and guidance.thorough),
-        0 if feedback is None else address_of(feedback), address_of(out),
-    )  # fmt: skip
+        address_of(rows),
+        FLOATS.index(source),
+        len(rows),
+        columns // target.block,
+        address_of(weights),
+        bool(guidance and guidance.thorough),
+        0 if feedback is None else address_of(feedback),
+        address_of(out),
+    )
     return out, _as_float(bits)
 
 

@@ -1,11 +1,15 @@
 """What each quantized type stores, and in which bits.
 
-Every type here decodes weight i of sub-block j as
+A scalar type decodes weight i of sub-block j as
 
     d * s[j] * level(q[i]) + sign * dmin * t[j]
 
 where d and dmin are float16 and the rest are small integers. A type leaves out the
-parts it lacks. The one encoder and the one decoder are specialised from this table.
+parts it lacks. A codebook type stores one code for each run of 4 or 8 weights, and decodes
+
+    d * unit * (2 * s[j] + 1) * grid[code][i]
+
+with a sign or a shift. The encoders and the decoder are specialised from this table.
 
 A diagram shows a block's bytes in order, each part with its length. Within a byte, items are
 listed from the low bits up: [q0 q16] has q[0] in its low half. The structs are in llama.cpp's
@@ -25,7 +29,7 @@ FEEDBACK_REACH = 0.5
 """The most that one stage of error feedback may shift a weight, as a share of its neighbours' RMS.
 To offset one very loud input, it would otherwise overwrite the weights of all the quiet ones."""
 
-Field = Literal["q", "s", "t", "d", "dmin"]
+Field = Literal["q", "s", "t", "d", "dmin", "code", "signs"]
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,34 @@ class Plane:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """The grid itself comes from the `gguf` package, when a kernel is compiled."""
+
+    run: int
+    """Weights in a row of the grid."""
+    unit: float
+    signs: Literal["free", "even", "shift"]
+    """A set bit is minus. Free: a bit for each weight. Even: seven bits for eight weights, of
+    which an even number are negative. Shift: a bit for the sign of 1/8, added to the grid."""
+    signed_together: int = 8
+    """Weights that share one item of the field "signs"."""
+
+
+@dataclass(frozen=True)
 class Layout:
     """One type's block. A negative range is stored less its minimum, but int8 as it is."""
 
     dtype: DType
     group: int
     """Weights in a sub-block."""
-    q_range: tuple[int, int]
     planes: tuple[Plane, ...]
+    q_range: tuple[int, int] = (0, 0)
     s_range: tuple[int, int] = (1, 1)
     """Of s, and of t where there is one. (1, 1): the block has no sub-scales."""
     offset_sign: int = 0
     table: tuple[int, ...] = ()
     """The levels, where they are not q itself."""
+    codebook: Codebook | None = None
 
     @property
     def groups(self) -> int:
@@ -63,6 +82,10 @@ class Layout:
         size = self.dtype.block
         groups = self.groups
         end = size + 2 * groups
+        if self.codebook and field in ("code", "signs"):  # They take the place of q.
+            codes = size // self.codebook.run
+            signs = size // self.codebook.signed_together
+            return range(codes) if field == "code" else range(codes, codes + signs)
         return {
             "q": range(size),
             "s": range(size, size + groups),
@@ -238,6 +261,122 @@ _LAYOUTS = (
     ),
 )
 
+
+def _seven_signs(byte: int, stride: int) -> tuple[Plane, ...]:
+    """A u32 for each sub-block, `stride` bytes apart: four items of 7 signs, then s."""
+    return (
+        Plane("signs", 7, lambda k: 8 * (byte + k // 4 * stride) + k % 4 * 7),
+        Plane("s", 4, lambda j: 8 * (byte + j * stride) + 28),
+    )
+
+
+def _nibble_of_d(k: int) -> Plane:
+    return Plane("d", 4, lambda _: 8 * (48 + 2 * k) + 12, low=4 * k)
+
+
+_CODEBOOK_LAYOUTS = (
+    # | d: 2 | code, bits 0-7: 64 | code, bit 8: 8   | signs: 32 | s: 4       |
+    # |      | [c0]...            | [c0 c1 .. c7]... |           | [s0 s1]... |
+    Layout(
+        DTYPES["IQ3_S"],
+        group=32,
+        planes=(
+            _D,
+            _dense("code", 2, 8),
+            _dense("code", 66, 1, low=8),
+            _dense("signs", 74, 8),
+            _dense("s", 106, 4),
+        ),
+        s_range=(0, 15),
+        codebook=Codebook(run=4, unit=1, signs="free"),
+    ),
+    # | d: 2 | code: 64 | 8 times u32      |
+    # |      | [c0]...  | [4 x 7 signs, s] |
+    Layout(
+        DTYPES["IQ3_XXS"],
+        group=32,
+        planes=(
+            _D,
+            _dense("code", 2, 8),
+            *_seven_signs(66, stride=4),
+        ),
+        s_range=(0, 15),
+        codebook=Codebook(run=4, unit=1 / 4, signs="even"),
+    ),
+    # | d: 2 | code, bits 0-7: 32 | signs: 32 | code, bits 8-9: 8 | s: 8       |
+    # |      | [c0]...            |           | [c0 c1 c2 c3]...  | [s0 s1]... |
+    Layout(
+        DTYPES["IQ2_S"],
+        group=16,
+        planes=(
+            _D,
+            _dense("code", 2, 8),
+            _dense("signs", 34, 8),
+            _dense("code", 66, 2, low=8),
+            _dense("s", 74, 4),
+        ),
+        s_range=(0, 15),
+        codebook=Codebook(run=8, unit=1 / 8, signs="free"),
+    ),
+    # | d: 2 | 32 times u16              | s: 8       |
+    # |      | [9 bits of code, 7 signs] | [s0 s1]... |
+    Layout(
+        DTYPES["IQ2_XS"],
+        group=16,
+        planes=(
+            _D,
+            Plane("code", 9, lambda k: 16 + 16 * k),
+            Plane("signs", 7, lambda k: 16 + 16 * k + 9),
+            _dense("s", 66, 4),
+        ),
+        s_range=(0, 15),
+        codebook=Codebook(run=8, unit=1 / 8, signs="even"),
+    ),
+    # | d: 2 | 8 times: 4 codes, then a u32         |
+    # |      | [c0] [c1] [c2] [c3] [4 x 7 signs, s] |
+    Layout(
+        DTYPES["IQ2_XXS"],
+        group=32,
+        planes=(
+            _D,
+            Plane("code", 8, lambda k: 8 * (2 + k // 4 * 8 + k % 4)),
+            *_seven_signs(6, stride=8),
+        ),
+        s_range=(0, 15),
+        codebook=Codebook(run=8, unit=1 / 8, signs="even"),
+    ),
+    # | code, bits 0-7: 32 | 32 nibbles                 | 4 times u16            |
+    # | [c0]...            | [code's bits 8-10, a sign] | [4 x s, a nibble of d] |
+    Layout(
+        DTYPES["IQ1_M"],
+        group=16,
+        planes=(
+            _dense("code", 0, 8),
+            Plane("code", 3, lambda k: 8 * 32 + 4 * k, low=8),
+            Plane("signs", 1, lambda k: 8 * 32 + 4 * k + 3),
+            Plane("s", 3, lambda j: 8 * 48 + j // 4 * 16 + j % 4 * 3),
+            *map(_nibble_of_d, range(4)),
+        ),
+        s_range=(0, 7),
+        codebook=Codebook(run=8, unit=1, signs="shift"),
+    ),
+    # | d: 2 | code, bits 0-7: 32 | 8 times u16                       |
+    # |      | [c0]...            | [4 x code's bits 8-10, s, a sign] |
+    Layout(
+        DTYPES["IQ1_S"],
+        group=32,
+        planes=(
+            _D,
+            _dense("code", 2, 8),
+            Plane("code", 3, lambda k: 8 * 34 + k // 4 * 16 + k % 4 * 3, low=8),
+            Plane("s", 3, lambda j: 8 * 34 + 16 * j + 12),
+            Plane("signs", 1, lambda j: 8 * 34 + 16 * j + 15),
+        ),
+        s_range=(0, 7),
+        codebook=Codebook(run=8, unit=1, signs="shift", signed_together=32),
+    ),
+)
+
 _ONLY_READ = (
     # | d: 2 | q: 16            |
     # |      | [q0 q1 .. q7]... |
@@ -258,5 +397,6 @@ _ONLY_READ = (
 )
 
 LAYOUTS = {layout.dtype: layout for layout in _LAYOUTS}
-"""Of the types that we write."""
-READABLE_LAYOUTS = LAYOUTS | {layout.dtype: layout for layout in _ONLY_READ}
+"""Of the scalar types that we write."""
+CODEBOOK_LAYOUTS = {layout.dtype: layout for layout in _CODEBOOK_LAYOUTS}
+READABLE_LAYOUTS = LAYOUTS | CODEBOOK_LAYOUTS | {layout.dtype: layout for layout in _ONLY_READ}

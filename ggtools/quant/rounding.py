@@ -45,7 +45,8 @@ def _of_layout(layout: Layout) -> Levels:
 
 
 _FP4 = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12)
-LEVELS = {dtype.name: _of_layout(layout) for dtype, layout in READABLE_LAYOUTS.items()} | {
+_SCALAR_LAYOUTS = [layout for layout in READABLE_LAYOUTS.values() if not layout.codebook]
+LEVELS = {layout.dtype.name: _of_layout(layout) for layout in _SCALAR_LAYOUTS} | {
     "F32": Levels(),
     "BF16": Levels(),  # Every type is allowed a pass through it.
     "F16": Levels(relative_error=_HALF_EPSILON),
@@ -95,7 +96,7 @@ def _decode_with_grid(rows: Rows, dtype: DType, columns: int) -> tuple[Floats, F
         scales = np.resize(scales, (tiles, LANES, grid.shape[1]))
         grid[:, :, 0] = scales.swapaxes(1, 2)
         grid[:, :, 1] = 0
-    return decode(rows, dtype, grid), grid
+    return decode(rows, dtype, grid if has_grid else None), grid
 
 
 def _whole_vectors(values: Floats) -> Floats:

@@ -1,10 +1,11 @@
 """The encoder, specialised for each type by its `Layout` and `Effort`."""
 
 from ggtools.dtypes import DTYPES
-from ggtools.quant.kernels.floats import F32, INFINITY, MAGNITUDE, from_half, to_half
+from ggtools.quant.kernels.codebook_search import build_codebook_block
+from ggtools.quant.kernels.floats import F32, INFINITY, MAGNITUDE, from_half, half_unit, to_half
 from ggtools.quant.kernels.levels import build_exact_nearest, build_levels
 from ggtools.quant.kernels.packing import build_pack
-from ggtools.quant.kernels.search import EFFORTS, build_search, reciprocal
+from ggtools.quant.kernels.search import EFFORTS, build_search, pull, reciprocal
 from ggtools.quant.kernels.simd import (
     LANES,
     Kernel,
@@ -26,7 +27,7 @@ from ggtools.quant.kernels.simd import (
     where,
 )
 from ggtools.quant.kernels.tiles import load_floats_tile
-from ggtools.quant.layouts import FEEDBACK_REACH, LAYOUTS, Layout
+from ggtools.quant.layouts import FEEDBACK_REACH, READABLE_LAYOUTS, Layout
 
 
 @inline
@@ -37,12 +38,6 @@ def _load_block(x: Vectors, size: int, kind: int, address: int, stride: int, las
     for i in range(size):
         peak = maximum(peak, bits_of(x[i]) & MAGNITUDE)
     return peak
-
-
-@inline
-def _unit(value: Vector) -> Vector:
-    """A float16 unit for sub-scales. Subnormals round up, lest the largest sub-block clip."""
-    return from_half(to_half(value + where(value > 0, 2.0**-25, where(value < 0, -(2.0**-25), 0))))
 
 
 def _build_scales(layout: Layout) -> Kernel:
@@ -84,8 +79,8 @@ def _build_scales(layout: Layout) -> Kernel:
             sums_x[j] = summary[3]
             top_scale = where(absolute(scale) > absolute(top_scale), scale, top_scale)
             top_offset = minimum(offset, top_offset)
-        d = _unit(top_scale * (1 / s_end))
-        dmin = _unit(top_offset * (1 / s_end))
+        d = half_unit(top_scale * (1 / s_end))
+        dmin = half_unit(top_offset * (1 / s_end))
 
         # With every integer chosen, d and dmin are refitted by least squares.
         per_d = reciprocal(d)
@@ -161,19 +156,8 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
         reach = square_root(squares * (1 / size)) * FEEDBACK_REACH
         for step in range(size):
             i = int(load_float(feedback + 4 * step))
-            row = feedback + 4 * size * (step + 1)
-            # Four hide the FMA latency.
-            a = floats(0)
-            b = floats(0)
-            c = floats(0)
-            e = floats(0)
-            for m in range(0, step, 4):
-                a += errors[m] * load_float(row + 4 * m)
-                b += errors[m + 1] * load_float(row + 4 * m + 4)
-                c += errors[m + 2] * load_float(row + 4 * m + 8)
-                e += errors[m + 3] * load_float(row + 4 * m + 12)
             j = i // group
-            shift = minimum(maximum(a + b + c + e, 0 - reach), reach)
+            shift = minimum(maximum(pull(errors, 0, step, feedback, size, step), 0 - reach), reach)
             q = nearest((x[i] + shift - offsets[j]) * inverses[j])
             fields[i] = to_ints(q)
             errors[step] = x[i] - offsets[j] - scales[j] * level(q)
@@ -181,20 +165,34 @@ def _build_rounding(layout: Layout, with_feedback: bool) -> Kernel:
     return round_block
 
 
-def build_encode(type_name: str, rounding: str) -> Kernel:
-    """`rounding` is "nearest", or "feedback" to let later weights make up for earlier errors."""
-    layout = LAYOUTS[DTYPES[type_name]]
-    size = layout.dtype.block
-    nbytes = layout.dtype.size
-    effort = EFFORTS[type_name]
-    d_at = layout.slots("d").start
-    dmin_at = layout.slots("dmin").start
-    slots = dmin_at + 1
+def _build_scalar_block(layout: Layout, with_feedback: bool) -> Kernel:
+    effort = EFFORTS[layout.dtype.name]
     usual = effort.usual
     most = len(effort.grids)
     choose_scales = _build_scales(layout)
+    round_block = _build_rounding(layout, with_feedback)
+
+    @inline
+    def encode_block(
+        x: Vectors, fields: Vectors, importance: int, thorough: int, feedback: int
+    ) -> None:
+        choose_scales(x, fields, importance, most if thorough else usual)
+        round_block(x, fields, feedback)
+
+    return encode_block
+
+
+def build_encode(type_name: str, rounding: str) -> Kernel:
+    """`rounding` is "nearest", or "feedback" to let later weights make up for earlier errors."""
+    layout = READABLE_LAYOUTS[DTYPES[type_name]]
+    size = layout.dtype.block
+    nbytes = layout.dtype.size
+    d_at = layout.slots("d").start
+    dmin_at = layout.slots("dmin").start
+    slots = dmin_at + 1
+    build_block = build_codebook_block if layout.codebook else _build_scalar_block
+    encode_block = build_block(layout, rounding == "feedback")
     pack = build_pack(layout)
-    round_block = _build_rounding(layout, rounding == "feedback")
 
     def encode(
         source: int,
@@ -223,10 +221,9 @@ def build_encode(type_name: str, rounding: str) -> Kernel:
                 address = source + index * block_bytes
                 stride = blocks * block_bytes
                 peak = maximum(peak, _load_block(x, size, kind, address, stride, last))
-                choose_scales(x, fields, importance + 4 * block * size, most if thorough else usual)
+                encode_block(x, fields, importance + 4 * block * size, thorough, feedback)
                 widest_unit = maximum(widest_unit, fields[d_at] & 0x7FFF)
                 widest_unit = maximum(widest_unit, fields[dmin_at] & 0x7FFF)
-                round_block(x, fields, feedback)
                 pack(fields, out + index * nbytes, blocks * nbytes, last)
         overflow = INFINITY if largest(widest_unit) >= 0x7C00 else 0
         return max(int(largest(peak)), overflow)

@@ -21,6 +21,7 @@ from ggtools.quant.kernels.simd import (
     stack,
     store_halves,
     store_words,
+    where,
     where_ints,
 )
 
@@ -50,6 +51,12 @@ def to_half(value: Vector) -> Vector:
     subnormal = bits_of(from_bits(bits) + 0.5) - 0x3F000000
     half = where_ints(bits < _REBIAS + (1 << 23), subnormal, minimum(normal, 0x7C00))
     return half | bits_of(value) >> 16 & 0x8000
+
+
+@inline
+def half_unit(value: Vector) -> Vector:
+    """A float16 unit for sub-scales. Subnormals round up, lest the largest sub-block clip."""
+    return from_half(to_half(value + where(value > 0, 2.0**-25, where(value < 0, -(2.0**-25), 0))))
 
 
 @inline

@@ -1,6 +1,7 @@
 """Moves a block's fields to and from its bytes, unrolled from the type's `Layout`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from llvmlite import ir
@@ -18,7 +19,11 @@ def _pieces(layout: Layout) -> Iterator[tuple[Plane, int, int, int]]:
     for plane in layout.planes:
         slots = layout.slots(plane.field)
         for item in plane.items or range(len(slots)):
-            yield plane, slots[item], *divmod(plane.position(item), 32)
+            word, shift = divmod(plane.position(item), 32)
+            here = min(plane.width, 32 - shift)
+            yield replace(plane, width=here), slots[item], word, shift
+            if rest := plane.width - here:
+                yield replace(plane, width=rest, low=plane.low + here), slots[item], word + 1, 0
 
 
 def _stretches(layout: Layout) -> Iterator[tuple[int, int]]:

@@ -124,6 +124,19 @@ def reciprocal(value: Vector) -> Vector:
     return where(absolute(value) > 1e-15, 1 / value, 0)
 
 
+@inline
+def pull(errors: Vectors, first: int, stop: int, feedback: int, size: int, step: int) -> Vector:
+    """What the errors of steps `first` to `stop`, read in fours, add to the weight of `step`."""
+    row = feedback + 4 * size * (step + 1)
+    a = b = c = d = floats(0)  # Four hide the FMA latency.
+    for m in range(first, stop, 4):
+        a += errors[m] * load_float(row + 4 * m)
+        b += errors[m + 1] * load_float(row + 4 * m + 4)
+        c += errors[m + 2] * load_float(row + 4 * m + 8)
+        d += errors[m + 3] * load_float(row + 4 * m + 12)
+    return a + b + c + d
+
+
 def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel]:
     """Return `weigh`, `fit` and `snap`. Each works on x[at : at + group], weighted by w."""
     group = layout.group

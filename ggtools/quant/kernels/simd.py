@@ -125,6 +125,7 @@ for _name, _float, _int in (
     ("truediv", "fdiv", "sdiv"),
     ("and_", None, "and_"),
     ("or_", None, "or_"),
+    ("xor", None, "xor"),
     ("lshift", None, "shl"),
     ("rshift", None, "lshr"),
 ):
@@ -228,6 +229,38 @@ store_words = primitive(types.void, (ADDRESS, INTS), store)
 store_halves = primitive(
     types.void, (ADDRESS, INTS), lambda b, at, value: store(b, at, b.trunc(value, _HALVES))
 )
+_BYTES = ir.VectorType(I8, LANES)
+store_bytes = primitive(
+    types.void, (ADDRESS, INTS), lambda b, at, value: store(b, at, b.trunc(value, _BYTES))
+)
+
+
+def embedded(name: str, data: bytes) -> Kernel:
+    """A kernel function that gives the address of `data`, which is kept in the machine code."""
+
+    def emit(builder: Any) -> Any:
+        unique = builder.module.get_unique_name(name)
+        variable = cgutils.global_constant(builder.module, unique, cgutils.make_bytearray(data))
+        variable.align = 4 * LANES
+        return builder.ptrtoint(variable, ir.IntType(64))
+
+    return primitive(ADDRESS, (), emit)
+
+
+def _lane_addresses(builder: Any, address: Any, offsets: Any) -> list[Any]:
+    lanes = (builder.extract_element(offsets, I32(lane)) for lane in range(LANES))
+    return [builder.add(address, builder.zext(offset, address.type)) for offset in lanes]
+
+
+def _gather(builder: Any, address: Any, offsets: Any) -> Any:
+    words = constant(0)
+    for lane, at in enumerate(_lane_addresses(builder, address, offsets)):
+        words = builder.insert_element(words, load(builder, at, I32), I32(lane))
+    return words
+
+
+gather = primitive(INTS, (ADDRESS, INTS), _gather)
+"""The word at each lane's offset, in bytes, from an address."""
 
 
 def transpose(builder: Any, rows: list[Any]) -> list[Any]:
@@ -265,10 +298,18 @@ def row_addresses(builder: Any, address: Any, stride: Any, last: Any) -> list[An
     return [builder.add(address, builder.mul(row, stride)) for row in rows]
 
 
-def _load_columns(builder: Any, out: Any, *tile: Any) -> None:
-    rows = [load(builder, at, INTS.llvm) for at in row_addresses(builder, *tile)]
+def _load_transposed(builder: Any, out: Any, addresses: list[Any]) -> None:
+    rows = [load(builder, at, INTS.llvm) for at in addresses]
     for index, column in enumerate(transpose(builder, rows)):
         builder.store(column, builder.gep(out, [I32(index)]))
+
+
+def _load_columns(builder: Any, out: Any, *tile: Any) -> None:
+    _load_transposed(builder, out, row_addresses(builder, *tile))
+
+
+def _gather_lists(builder: Any, out: Any, address: Any, offsets: Any) -> None:
+    _load_transposed(builder, out, _lane_addresses(builder, address, offsets))
 
 
 def _store_columns(builder: Any, source: Any, *tile: Any) -> None:
@@ -281,3 +322,5 @@ TILE = (types.CPointer(INTS), ADDRESS, types.int64, types.int64)
 """Arguments of a move between vectors and rows: (vectors, address, row stride, last row)."""
 load_columns = primitive(types.void, TILE, _load_columns)
 store_columns = primitive(types.void, TILE, _store_columns)
+gather_lists = primitive(types.void, (types.CPointer(INTS), ADDRESS, INTS), _gather_lists)
+"""Like `gather`, for 16 successive words: vector k gets word k of each lane's list."""

@@ -1,5 +1,6 @@
 """Loads a tile, one block from each of 16 rows, as a vector of floats for each column."""
 
+from ggtools.quant.kernels.codewords import build_codebook_reader
 from ggtools.quant.kernels.floats import F32, from_half, widen
 from ggtools.quant.kernels.levels import build_levels
 from ggtools.quant.kernels.packing import build_unpack
@@ -42,6 +43,8 @@ def build_tile_reader(layout: Layout) -> tuple[Kernel, Kernel, Kernel]:
     `unpack(fields, address, stride, last)` reads a block. Then `grid_of(fields, column)` gives a
     column's scale and offset, and `value_of(fields, column, scale, offset)` its value.
     """
+    if layout.codebook:
+        return build_codebook_reader(layout)
     group = layout.group
     sign = layout.offset_sign
     nested = layout.groups > 1

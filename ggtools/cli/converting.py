@@ -58,7 +58,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option(
     "--quant",
     metavar="TYPE[,TYPE]",
-    help="f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, q3_k_m, q2_k and more. Several "
+    help="f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, iq3_m, iq2_m and more. Several "
     "need {quant} in OUTPUT.  [default: lossless]",
 )
 @click.option("--verify", is_flag=True, help="Keep the file only if it passes `verify`.")

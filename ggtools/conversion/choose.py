@@ -138,7 +138,8 @@ def choose_types(
         wanted = {name: model.tensors[name].origin for name in names}
         wanted = {name: F32 if dtype.name == "F64" else dtype for name, dtype in wanted.items()}
     else:
-        wanted = wanted_types(mix, _traits(model, choices.has_imatrix), names)
+        columns = {name: model.tensors[name].columns for name in names}
+        wanted = wanted_types(mix, _traits(model, choices.has_imatrix), columns)
         if DTYPES[mix.base].quantized and not choices.requantize:
             # Such models were trained in MXFP4: any other quant type could only be worse.
             wanted |= {name: _MXFP4 for name in names if model.tensors[name].dtype == _MXFP4}

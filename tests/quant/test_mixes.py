@@ -1,5 +1,6 @@
 """Mixes and convert's options, judged by llama-quantize."""
 
+import re
 import struct
 
 import numpy as np
@@ -16,11 +17,24 @@ from tests.support.logits import assert_runs_as_in_llama_cpp
 from tests.support.places import MINI, ROOT
 
 QUANTIZED = [name for name in MIXES if not name.startswith(("f", "bf"))]
+WIDE_ENDS = {
+    "q6_k_l": "q6_k",
+    "q5_k_l": "q5_k_m",
+    "q4_k_l": "q4_k_m",
+    "q3_k_xl": "q3_k_l",
+    "q2_k_l": "q2_k",
+}
+NEED_IMATRIX = [name for name in MIXES if re.match("iq[12]|iq3_x|q2_k_s", name)]
+"""In llama-quantize."""
 _SLIM = {"intermediate_size": 256, "num_hidden_layers": 16}
 SHAPES = {
     "dense": ("llama", _SLIM),
     "tied": ("llama", _SLIM | {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "8 experts": ("mixtral", _SLIM | {"num_hidden_layers": 8}),
+    "4 experts": (
+        "mixtral",
+        _SLIM | {"num_hidden_layers": 8, "num_local_experts": 4, "num_key_value_heads": 4},
+    ),
     "fused, narrow": ("gpt2", {"num_hidden_layers": 8, "hidden_size": 96, "n_inner": 256}),
     "80 layers": (
         "llama",
@@ -56,11 +70,16 @@ def their_imatrix(model, path, *flags):
     return path
 
 
+def their_command(source, output, mix, *flags):
+    if mix in WIDE_ENDS:
+        flags = (*flags, "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
+    return "llama-quantize", *flags, source, output, WIDE_ENDS.get(mix, mix), 1
+
+
 def their_types(source, mix, *flags):
     """From llama-quantize's own plan, which takes no time to make."""
-    import re
-
-    log = oracles.run("llama-quantize", "--dry-run", *flags, source, mix).stderr.decode()
+    command = their_command(source, source.with_name("unused.gguf"), mix, "--dry-run", *flags)
+    log = oracles.run(*command).stderr.decode()
     rows = re.findall(
         r"\] (\S+) +- \[.*?type = +(\w+), size = .*?(?:\((\w+)\))?$", log, re.MULTILINE
     )
@@ -75,7 +94,7 @@ def test_every_mix_gives_llama_quantizes_types(tmp_path, out, shape):
         plans = ggtools.convert(
             folder, "{quant}", QUANTIZED, imatrix=importance, dry_run=True
         ).files
-        for plan in plans:
+        for plan in (each for each in plans if importance or each.quant not in NEED_IMATRIX):
             expected = their_types(out, plan.quant, *["--imatrix", importance] * bool(importance))
             assert {tensor.name: tensor.type for tensor in plan.tensors} == expected, plan.quant
 
@@ -93,9 +112,12 @@ def test_llama_cpp_runs_every_mix_and_we_pass_its_own(out, mix):
 
     lossless, theirs = out.with_name("lossless.gguf"), out.with_name("theirs.gguf")
     ggtools.convert(MINI, lossless)
-    oracles.run("llama-quantize", lossless, theirs, mix, 1)
+    flags = []
+    if mix in NEED_IMATRIX:
+        flags = ["--imatrix", their_imatrix(lossless, out.with_name("imatrix.gguf"))]
+    oracles.run(*their_command(lossless, theirs, mix, *flags))
     assert gguf_values(theirs)["general.file_type"] == gguf_values(out)["general.file_type"]
-    assert theirs.stat().st_size == planned["size"]
+    assert flags or theirs.stat().st_size == planned["size"]  # An imatrix adds keys.
     assert ggtools.verify(MINI, theirs).ok
 
 

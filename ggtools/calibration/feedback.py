@@ -7,7 +7,7 @@ The method is GPTQ's (Frantar et al., 2022) in its LDL form, with scales fitted 
 A second pass then encodes each panel of columns again, against the errors of all the others.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -15,10 +15,11 @@ import numpy as np
 from ggtools.dtypes import F32, DType
 from ggtools.parallel import for_each
 from ggtools.quant.codec import Floats, Guidance, Rows, decode, encode
-from ggtools.quant.layouts import FEEDBACK_REACH
+from ggtools.quant.layouts import CODEBOOK_LAYOUTS, FEEDBACK_REACH
 
 PANEL = 256
 _SMALL_BLOCK = 32
+_CODEBOOK_RUN = 8
 _HEAD_DAMPING = 0.1
 
 
@@ -52,28 +53,51 @@ def _factor(upper: np.ndarray, width: int, threads: int) -> None:
         upper[: panel.start, panel] = gains
 
 
+def _upper_factor(cost: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The upper triangle U for which U U' is the cost, with its columns in this order."""
+    backward = order[::-1]
+    return np.linalg.cholesky(cost[np.ix_(backward, backward)])[::-1, ::-1]
+
+
 def _sequence(cost: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The order of rounding: the costliest first, while most others can still help.
 
     Also, for each step, the cost that remains and the shares of earlier steps' errors.
     """
     order = np.argsort(-np.diag(cost), kind="stable")
-    backward = order[::-1]
-    factor = np.linalg.cholesky(cost[np.ix_(backward, backward)])[::-1, ::-1]
+    factor = _upper_factor(cost, order)
     return order, np.square(np.diag(factor)), np.triu(factor / np.diag(factor), 1).T
 
 
-def _guidance(cost: np.ndarray) -> Guidance:
-    order, remaining, shares = _sequence(cost)
+def _as_guidance(order: np.ndarray, remaining: np.ndarray, shares: np.ndarray) -> Guidance:
     importance = remaining[np.argsort(order)].astype(np.float32)
     return Guidance(
         importance, feedback=np.ascontiguousarray(np.vstack([order, shares]), np.float32)
     )
 
 
+def _guidance(cost: np.ndarray) -> Guidance:
+    return _as_guidance(*_sequence(cost))
+
+
+def _guidance_in_runs(cost: np.ndarray, group: int) -> Guidance:
+    """For a codebook, which rounds eight columns at once, and needs each sub-block kept whole."""
+    ranks = np.argsort(-np.diag(cost).reshape(-1, group).sum(axis=1), kind="stable")
+    order = (ranks[:, None] * group + np.arange(group)).ravel()
+    factor = _upper_factor(cost, order)
+    remaining = np.empty(len(order))
+    shares = np.zeros_like(factor)
+    for run in _panels(len(order), _CODEBOOK_RUN):
+        own = factor[run, run]
+        remaining[run] = np.square(own).sum(axis=1)
+        shares[run, : run.start] = (factor[: run.start, run] @ np.linalg.inv(own)).T
+    return _as_guidance(order, remaining, shares)
+
+
 @dataclass
 class _Panel:
     cost: np.ndarray
+    _by_group: dict[int, Guidance] = field(default_factory=dict)
 
     @cached_property
     def inverse(self) -> Floats:
@@ -95,7 +119,14 @@ class _Panel:
             _guidance(factored[b, b]) for b in _panels(len(factored), _SMALL_BLOCK)
         ]
 
+    def in_runs(self, group: int) -> Guidance:
+        if group not in self._by_group:
+            self._by_group[group] = _guidance_in_runs(self.cost, group)
+        return self._by_group[group]
+
     def encode(self, wanted: Floats, dtype: DType) -> Rows:
+        if layout := CODEBOOK_LAYOUTS.get(dtype):
+            return encode(wanted.view(np.uint8), F32, dtype, self.in_runs(layout.group))
         if dtype.block == PANEL:
             return encode(wanted.view(np.uint8), F32, dtype, self.whole)
         gains, guides = self.in_blocks

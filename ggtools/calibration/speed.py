@@ -22,6 +22,14 @@ _COSTS = {
     "Q5_1": 31,
     "Q6_K": 23,
     "Q8_0": 26,
+    # Estimates: the time of ggml's dot product, plus the 9 by which Q3_K's cost exceeds its own.
+    "IQ3_S": 47,
+    "IQ3_XXS": 40,
+    "IQ2_S": 30,
+    "IQ2_XS": 33,
+    "IQ2_XXS": 33,
+    "IQ1_M": 29,
+    "IQ1_S": 31,
 }
 _COST_OF_A_BIT = 2.45  # Floats are limited by the memory's bandwidth.
 

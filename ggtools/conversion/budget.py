@@ -12,8 +12,15 @@ from ggtools.units import format_size, parse_size
 
 FULLNESS = 0.99
 _CANDIDATES = (
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
     "Q2_K",
+    "IQ3_XXS",
     "Q3_K",
+    "IQ3_S",
     "IQ4_XS",
     "Q4_K",
     "IQ4_NL",

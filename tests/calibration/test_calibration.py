@@ -201,7 +201,7 @@ def test_a_float_mix_in_a_calibrated_ladder_stays_what_it_is(out):
 
 
 def test_budgets_beyond_either_end(out):
-    result = cli("convert", MINI, out, "--bits", 2)
+    result = cli("convert", MINI, out, "--bits", 1.5)
     assert_refused(result, "smallest possible")
     smallest = int(result.err.split("has ")[1].split()[0].replace(",", ""))
     assert ggtools.convert(MINI, out, size=smallest).files[0].size == smallest

@@ -9,7 +9,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import click
 import llvmlite.binding
 
-from tests.benchmark import adapters, calibration, quality, scale, speed, tools
+from tests.benchmark import adapters, calibration, low_bits, quality, scale, speed, tools
 from tests.benchmark.harness import Bench
 from tests.support.places import ROOT
 
@@ -30,6 +30,8 @@ SECTIONS = {
         calibration.calibration_cost,
         calibration.calibration_quality,
         calibration.generation,
+        low_bits.low_bit_speed,
+        low_bits.low_bit_quality,
     )
 }
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

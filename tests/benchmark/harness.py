@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ggtools
+from ggtools.quant.mixes import MIXES
 from tests.support import oracles
 
 THREADS = 2
@@ -23,6 +24,13 @@ MODELS = {
     "GPT-2": "openai-community/gpt2",
 }
 LARGE = "SmolLM2-1.7B"
+LOW_BIT_MIXES = [name for name in MIXES if re.match("iq[123]|q2_k_s", name)]
+USUAL_MIXES = [
+    name
+    for name, mix in MIXES.items()
+    if name not in (*LOW_BIT_MIXES, "mxfp4_moe") and mix.embedding is None
+]
+"""Those that llama-quantize makes of a dense model by name alone."""
 
 # A small parent, because a child's peak memory starts from its parent's.
 _LAUNCHER = """

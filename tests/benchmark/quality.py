@@ -4,8 +4,7 @@ import math
 from collections import Counter
 
 import ggtools
-from ggtools.quant.mixes import MIXES
-from tests.benchmark.harness import LARGE, MODELS, THREADS, row, table
+from tests.benchmark.harness import LARGE, MODELS, THREADS, USUAL_MIXES, row, table
 
 
 def show(kl):
@@ -52,7 +51,7 @@ def default_search(bench):
 
 
 def every_mix(bench):
-    quantized = [name for name in MIXES if "f16" not in name and name != "f32"]
+    quantized = [name for name in USUAL_MIXES if "f16" not in name and name != "f32"]
     for model, mixes in (("GPT-2", quantized), (LARGE, ["q4_k_m", "q3_k_m", "q2_k"])):
         table(
             f"KL divergence on {model}",

@@ -16,7 +16,7 @@ from ggtools.quant.codec import decode, encode
 from ggtools.quant.layouts import LAYOUTS
 from ggtools.quant.mixes import MIXES
 from tests.benchmark import synthetic
-from tests.benchmark.harness import LARGE, THREADS, Timing, ggtools_command, row, table
+from tests.benchmark.harness import LARGE, THREADS, USUAL_MIXES, Timing, ggtools_command, row, table
 from tests.support import oracles
 from tests.support.files import change_json
 from tests.support.places import SAMPLES
@@ -102,7 +102,7 @@ def mixes(bench):
         "llama.cpp",
         "times faster",
     )
-    for mix in (name for name in MIXES if name != "f32"):
+    for mix in (name for name in USUAL_MIXES if name != "f32"):
         cells = []
         for importance in (None, imatrix)[: 2 if "k" in mix or "iq" in mix else 1]:
             ours = bench.convert(

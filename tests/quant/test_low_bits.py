@@ -17,6 +17,7 @@ from ggtools.quant.product import Inputs
 from tests.quant.test_mixes import their_imatrix
 from tests.quant.test_quant import awkward_rows, rms, round_trip, seeds
 from tests.support import oracles
+from tests.support.logits import assert_runs_as_in_llama_cpp
 from tests.support.oracles import dequantize
 from tests.support.places import MINI
 
@@ -134,6 +135,13 @@ def test_weighted_error_is_below_llama_quantizes(lossless_and_imatrix, out, dtyp
         return (np.square(ggtools.read(ggtools.open(file), UP) - source) @ importance).sum()
 
     assert loss(out) < loss(theirs)
+
+
+def test_mxfp4_experts_are_a_rounding_that_llama_cpp_runs(tiny, out):
+    (file,) = ggtools.convert(tiny("mixtral"), out, "mxfp4_moe", verify=True).files
+    assert oracles.tensor_types(out)["blk.0.ffn_up_exps.weight"] == "MXFP4"
+    assert file.report.proof.kind == "rounding"
+    assert_runs_as_in_llama_cpp(out, "mixtral")
 
 
 def _swap_rows(data, dtype):

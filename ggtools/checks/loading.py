@@ -1,12 +1,14 @@
 """What would stop llama.cpp loading a well-formed GGUF file."""
 
 import itertools
+from collections.abc import Callable
 
 from ggtools.errors import GGToolsError
 from ggtools.families.common.runtime import build_from_gguf
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header, UnloadableError
+from ggtools.formats.projector import is_projector
 from ggtools.tensors import Stored
 from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
@@ -36,13 +38,25 @@ def _check_tokenizer(checkpoint: Checkpoint) -> None:
         RuntimeTokenizer(header).model.check_known()
 
 
+def _check_projector(checkpoint: Checkpoint) -> None:
+    from ggtools.families.common.vision.runtime import (
+        projector_graph,
+    )  # Most files are text models.
+
+    if not checkpoint.get("clip.has_audio_encoder") or checkpoint.get("clip.has_vision_encoder"):
+        projector_graph(checkpoint).tower()
+
+
 def load_problems(checkpoint: Checkpoint) -> list[str]:
     """Warnings for the user. A file that does not claim to be a model gets none."""
-    if checkpoint.get("general.type", "model") != "model":
+    checks: list[Callable[[Checkpoint], object]] = [build_from_gguf, _check_tokenizer]
+    if is_projector(checkpoint):
+        checks = [_check_projector]
+    elif checkpoint.get("general.type", "model") != "model":
         return []
     problems = container_problems(checkpoint)
     unchecked = []
-    for check in (build_from_gguf, _check_tokenizer):
+    for check in checks:
         try:
             check(checkpoint)
         except UnloadableError as error:

@@ -137,6 +137,9 @@ def size(as_json: bool, **arguments: Any) -> None:
     _show_parameters(result)
     _show_file_sizes(result)
     _show_running_costs(result)
+    if projector := result.projector:
+        sizes = ", ".join(f"{name} {format_size(n)}" for name, n in projector.file_sizes.items())
+        say(f"projector, on top of those: {projector.parameters:,} parameters; {sizes}")
 
 
 COMMANDS = (dump, size)

@@ -74,6 +74,9 @@ def merge(**arguments: Any) -> None:
 @click.option(
     "--dtype", metavar="TYPE", help="f32, f16 or bf16.  [default: as stored; bf16 if quantized]"
 )
+@click.option(
+    "--mmproj", type=options.PATH, metavar="FILE", help="Its projector, to export the whole model."
+)
 def export(**arguments: Any) -> None:
     """Turn a GGUF file into a folder that transformers loads."""
     run_writer(ggtools.export, **arguments)

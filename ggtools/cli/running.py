@@ -55,6 +55,9 @@ def generate(prompt: str, ids: bool, as_json: bool, **arguments: Any) -> None:
 @click.command()
 @click.argument("model", type=options.PATH)
 @click.argument("output", type=options.PATH, required=False)
+@click.option(
+    "--mmproj", type=options.PATH, metavar="FILE", help="Its projector, so that it takes images."
+)
 @options.force
 @options.as_json
 def modelfile(as_json: bool, **arguments: Any) -> None:

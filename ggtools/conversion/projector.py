@@ -1,9 +1,10 @@
 """Plans the projector that goes with a conversion's text files, if the model sees images."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ggtools.conversion.options import PLACEHOLDER
 from ggtools.dtypes import BF16, DTYPES, F16, F32, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Checkpoint, Metadata
-from ggtools.formats.projector import ARCHITECTURE, PREFIX
+from ggtools.formats.projector import ARCHITECTURE, PREFIX, SOURCE_KEY
 from ggtools.parallel import for_each
 from ggtools.quant.mixes import find_mix, fitting
 from ggtools.source import lora
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 TYPES = ("f16", "bf16", "f32", "q8_0")
 _F16_LIMIT = 65520.0  # The least that rounds to infinity.
+_NOT_KEPT = ("text_config", "audio_config", "quantization_config", "auto_map", "name_or_path")
 _LEFT_OUT = "only the text model is used; left out: "
 
 
@@ -32,9 +34,7 @@ def _is_matrix(name: str, tensor: Tensor) -> bool:
     return len(tensor.shape) == 2 and "position_embd" not in name
 
 
-def projector_types(
-    model: Checkpoint, wanted: DType, unquantized: Collection[str]
-) -> dict[str, DType]:
+def _types(model: Checkpoint, wanted: DType, unquantized: Collection[str]) -> dict[str, DType]:
     plain = F16 if wanted == F16 or wanted.quantized else F32
 
     def type_of(name: str, tensor: Tensor) -> DType:
@@ -72,13 +72,38 @@ def _overflowing(job: Job, threads: int) -> list[str]:
     return [name for name in tensors if job.types[name] == F16 and peaks[name] >= _F16_LIMIT]
 
 
-def _model(blueprint: "ProjectorConverter", tensors: dict[str, Tensor], title: str) -> Checkpoint:
+def _public(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without keys such as _name_or_path, which may hold the user's paths."""
+    return {
+        key: _public(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not key.startswith("_") and key not in _NOT_KEPT
+    }
+
+
+def _metadata(blueprint: "ProjectorConverter", title: str) -> Metadata:
+    kept = {
+        "text_type": blueprint.config.model_type,
+        "config": _public(blueprint.config.outer.values),
+        "image_processor": _public(blueprint.vision.stated_processor.values),
+    }
     general: Metadata = {
         "general.architecture": ARCHITECTURE,
         "general.type": "mmproj",
         "general.name": title,
     }
-    return Checkpoint(title, "gguf", general | blueprint.keys, blueprint.assemble(tensors))
+    own: Metadata = {SOURCE_KEY: json.dumps(kept, separators=(",", ":"), sort_keys=True)}
+    return general | blueprint.keys | own
+
+
+def projector_job(
+    blueprint: "ProjectorConverter", tensors: dict[str, Tensor], title: str, kind: str, path: Path
+) -> Job:
+    """`tensors` are the file's, and `kind` is one of TYPES."""
+    model = Checkpoint(title, "gguf", _metadata(blueprint, title), tensors)
+    mix = find_mix(kind)
+    types = _types(model, DTYPES[mix.base], blueprint.unquantized)
+    return Job(model=model, path=path, mix=mix, types=types, fallbacks={})
 
 
 def _without_parts(notes: list[str], parts: Collection[str]) -> list[str]:
@@ -143,14 +168,12 @@ class ProjectorRequest:
 
         vision = load_vision(source)
         blueprint = projector_blueprint(vision.config)
-        model = _model(blueprint, vision.tensors, source.folder.title)
-        mix = find_mix(self.type)
-        wanted = DTYPES[mix.base]
-        types = projector_types(model, wanted, blueprint.unquantized)
-        job = Job(model=model, path=path, mix=mix, types=types, fallbacks={}, source=source)
+        tensors = blueprint.assemble(vision.tensors)
+        job = projector_job(blueprint, tensors, source.folder.title, self.type, path)
+        job = replace(job, source=source)
         if not dry_run and (large := _overflowing(job, threads)):
             wider = {name: F32 if name in blueprint.unquantized else BF16 for name in large}
-            job = replace(job, types=types | wider)
+            job = replace(job, types={**job.types, **wider})
             notes.append(f"F16 cannot hold the projector's {listing(large)}; a wider type does")
         notes[:] = [*_without_parts(notes, vision.config.parts), *blueprint.notes]
         return job

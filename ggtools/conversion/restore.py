@@ -15,7 +15,7 @@ from ggtools.families.common.draft_rules import draft_blueprint
 from ggtools.families.common.rope import FREQUENCIES, LONG, SHORT
 from ggtools.families.common.rules import Pool
 from ggtools.families.loading import config_class, parse_config
-from ggtools.formats.checkpoint import to_bytes
+from ggtools.formats.checkpoint import Checkpoint, to_bytes
 from ggtools.formats.folder import SINGLE
 from ggtools.formats.fused import unfused
 from ggtools.formats.header import Header
@@ -138,22 +138,29 @@ def _tokenizer_outputs(folder: Path, tokenizer: SourceTokenizer, config: Config)
 
 
 def plan_folder(
-    header: Header, folder: Path, forced: DType | None
+    header: Header, folder: Path, forced: DType | None, projector: Checkpoint | None = None
 ) -> tuple[list[Output], list[str]]:
     """The folder's files, and notes. `forced` is the user's type for every tensor."""
     kept = _kept(header)
     usual = forced or _usual_type(header.tensors)
     values = _config_json(header, kept, usual)
     config = parse_config(values, f"the settings of {header.checkpoint.name}")
-    entries = [
-        Entry(name, t, forced or _lossless_type(t, usual))
-        for name, t in _weights(header, config).items()
-    ]
+    weights = _weights(header, config)
+    more_files: dict[str, dict[str, Any]] = {}
+    if projector:
+        from ggtools.conversion.restore_pair import joined  # Most models see no images.
+
+        whole = joined(header, values, weights, projector)
+        values = whole.config
+        weights = whole.tensors
+        more_files = whole.files
+    entries = [Entry(name, t, forced or _lossless_type(t, usual)) for name, t in weights.items()]
     entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
     tokenizer = read_tokenizer(header, kept.section("tokenizer"))
     outputs = [
         _json_output(folder / "config.json", values | _token_ids(tokenizer)),
         lay_out(folder / SINGLE, "safetensors", {"format": "pt"}, entries),
+        *(_json_output(folder / name, content) for name, content in more_files.items()),
     ]
     notes = []
     if tokenizer:

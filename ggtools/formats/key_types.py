@@ -82,6 +82,9 @@ MODEL_KEYS: dict[str, tuple[str, ...]] = {
 """Those under an architecture's prefix that we write or read (src/llama-model.cpp, src/models/)."""
 
 _BY_NAME = {
+    r"^clip\.(has_\w+|use_\w+)$": "BOOL",
+    r"^clip\.vision\.image_(mean|std)$": "[FLOAT32]",
+    r"^clip\.vision\.(\w+_(size|pixels|dim)|projector\.scale_factor|n_wa_pattern)$": "UINT32",
     r"^general\.(architecture|type|name|author|version|organization|basename|finetune|description"
     r"|quantized_by|size_label|license(\.name|\.link)?|(.*\.)?(url|doi|uuid|repo_url))$": "STRING",
     r"^general\.(tags|languages|datasets)$"

@@ -9,6 +9,7 @@ from ggtools.formats import ollama
 from ggtools.formats.chat_frame import Frame, caveats, read_frame
 from ggtools.formats.header import Header
 from ggtools.formats.locate import local_paths, open_gguf
+from ggtools.formats.projector import open_projector, refuse_projector, unused_projector
 from ggtools.formats.tokens import SUPPRESSED
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output
@@ -50,12 +51,19 @@ def _stops(header: Header, tokenizer: RuntimeTokenizer) -> tuple[str, ...]:
 
 
 @public
-def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = False) -> Modelfile:
+def modelfile(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    mmproj: StrPath | None = None,
+    force: bool = False,
+) -> Modelfile:
     """Describe a GGUF file to Ollama, with a template that gives the model's own prompt.
 
     Args:
         model: A GGUF file that is not split.
         output: Where to save the Modelfile. Without it, nothing is written.
+        mmproj: The projector that goes with `model`, so that it takes images.
         force: Replace outputs that exist. An input is never replaced.
 
     Returns:
@@ -69,6 +77,7 @@ def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = Fa
     """
     target = None if output is None else file_path(output)
     header = Header(open_gguf(model))
+    refuse_projector(header.checkpoint, "name that, and pass this with --mmproj")
     if not has_tokenizer(header):
         raise GGToolsError(f"{model} has no tokenizer, so Ollama cannot run it")
     paths = local_paths(header.checkpoint)
@@ -78,6 +87,10 @@ def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = Fa
         )
 
     notes: list[str] = []
+    if mmproj is None:
+        notes += unused_projector(model)
+    else:
+        paths += local_paths(open_projector(mmproj))
     tokenizer = RuntimeTokenizer(header)
     frame = _frame(tokenizer, notes)
     stops = _stops(header, tokenizer)
@@ -85,7 +98,7 @@ def modelfile(model: StrPath, output: StrPath | None = None, *, force: bool = Fa
         notes.append(f"a Modelfile has no parameter for {listing(lost)}")
 
     lines = [
-        ollama.from_line(str(paths[0])),
+        *(ollama.from_line(str(path)) for path in paths),
         *ollama.template_lines(frame),
         *ollama.parameter_lines(tokenizer.sampling, stops),
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from ggtools.arguments import public
 from ggtools.conversion import choose
 from ggtools.conversion.job import Job
+from ggtools.conversion.projector_size import ProjectorSize, size_beside, size_from_settings
 from ggtools.conversion.translate import metadata_of
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
@@ -20,6 +21,7 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import alignment, stored_size
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
+from ggtools.formats.projector import refuse_projector
 from ggtools.model.attention import Attention
 from ggtools.quant.mixes import MIXES
 from ggtools.roles import layer_of, role_of
@@ -51,6 +53,8 @@ class Size:
     """On top of those, at the end of `context`."""
     context: int
     notes: tuple[str, ...]
+    projector: ProjectorSize | None = None
+    """The image encoder, which none of the other figures include."""
 
 
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
@@ -74,14 +78,17 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
     ), derived
 
 
-def _open(name: StrPath, family: str | None) -> tuple[Checkpoint, set[str]]:
+def _open(name: StrPath, family: str | None) -> tuple[Checkpoint, set[str], ProjectorSize | None]:
     place = locate(name, stream=True)
     if isinstance(place, Folder):
-        return _from_settings(read_config(place, family), place)
+        config = read_config(place, family)
+        return *_from_settings(config, place), size_from_settings(config, place)
     if place.name.lower().endswith(".json"):
-        return _from_settings(parse_config(place.json(), place.name, family), None)
+        return *_from_settings(parse_config(place.json(), place.name, family), None), None
     refuse_family_for_file(place, family)
-    return read_single_model(place), set()
+    checkpoint = read_single_model(place)
+    refuse_projector(checkpoint, "name that, or see `ggtools dump`")
+    return checkpoint, set(), size_beside(name)
 
 
 def _attention_layers(part: object) -> Iterator[Attention]:
@@ -144,7 +151,8 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
 
     Returns:
         `parameters`, `active_parameters` and their `shares`; `file_sizes` by mix; the 16-bit
-        cache's `kv_bytes_per_token` and `kv_bytes` by context; `flops_per_token`; and `notes`.
+        cache's `kv_bytes_per_token` and `kv_bytes` by context; `flops_per_token`; `notes`; and
+        the `projector`'s own `parameters` and `file_sizes`, if the model sees images.
 
     Example:
         >>> result = ggtools.size("samples/configs/llama-3-8b.json", context=8192)
@@ -153,7 +161,7 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
     """
     if context is not None and context < 1:
         raise GGToolsError(f"the context must be at least 1, not {context}")
-    checkpoint, derived = _open(model, family)
+    checkpoint, derived, projector = _open(model, family)
     header = Header(checkpoint)
     network = build_from_gguf(checkpoint)
     tensors = checkpoint.tensors
@@ -179,4 +187,5 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
         attention_flops_per_token=4 * attended,
         context=context,
         notes=checkpoint.notes,
+        projector=projector,
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.locate import is_gguf
+from ggtools.formats.projector import refuse_projector
 
 if TYPE_CHECKING:
     from ggtools.conversion.translate import Opened
@@ -23,6 +24,7 @@ def open_model(name: StrPath, lora: StrPath | None, *more: Any, **options: Any) 
         opened = translate.open_model(name, lora, *more, **options)
         if opened.gguf.get("general.type") == "adapter":
             raise GGToolsError(f"{name} is an adapter file; name its base, and pass it with --lora")
+        refuse_projector(opened.gguf, "convert the model's folder with --mmproj TYPE")
         return opened
     from ggtools.conversion.adapted import with_adapter_file
 

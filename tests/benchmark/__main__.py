@@ -9,7 +9,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import click
 import llvmlite.binding
 
-from tests.benchmark import adapters, calibration, low_bits, quality, scale, speed, tools
+from tests.benchmark import adapters, calibration, low_bits, quality, scale, speed, tools, vision
 from tests.benchmark.harness import Bench
 from tests.support.places import ROOT
 
@@ -20,6 +20,7 @@ SECTIONS = {
         speed.mixes,
         speed.small_models,
         speed.reading,
+        vision.vision,
         tools.tools,
         adapters.adapters,
         scale.families,

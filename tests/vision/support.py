@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import ggtools
 from tests.support import oracles
 from tests.support.families import CASES as TEXT_CASES
 from tests.support.families import COMMON, randomize
@@ -163,6 +164,13 @@ def save_model(folder, name, model, **options):
     processor = COLOURS | CASES[name].processor
     (folder / "preprocessor_config.json").write_text(json.dumps(processor), "utf-8")
     return folder
+
+
+def assert_same_projector(first, second):
+    """But for how the source spelt its settings."""
+    found = ggtools.diff(first, second)
+    assert {key.name for key in found.metadata} <= {"ggtools.vision", "general.name"}
+    assert not (found.changed or found.added or found.removed)
 
 
 def picture(height, width):

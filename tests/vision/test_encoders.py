@@ -16,7 +16,7 @@ from tests.support import oracles
 from tests.support.files import Broken, change_json, change_weights
 from tests.support.logits import TEXT, assert_close, our_logits
 from tests.vision import support
-from tests.vision.support import CASES, picture, transformers_embeddings
+from tests.vision.support import CASES, assert_same_projector, picture, transformers_embeddings
 
 every_case = pytest.mark.parametrize("case", CASES)
 each_graph = pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_released_names_and_those_of_transformers_5_give_one_file(seeing, case, 
         change_weights(folder, _as_released)
     files = ggtools.convert(folder, out, "f32", mmproj="f32", verify=True).files
     assert files[0].path.read_bytes() == made.text.read_bytes()
-    assert files[1].path.read_bytes() == made.projector.read_bytes()
+    assert_same_projector(files[1].path, made.projector)
 
 
 @each_graph
@@ -158,7 +158,7 @@ def test_the_flat_config_of_released_qwen2_vl_gives_the_same_files(seeing, tmp_p
     change_json(folder / "preprocessor_config.json", size=None, min_pixels=1024, max_pixels=90000)
     files = ggtools.convert(folder, out, "f32", mmproj="f32", verify=True).files
     assert files[0].path.read_bytes() == made.text.read_bytes()
-    assert files[1].path.read_bytes() == made.projector.read_bytes()
+    assert_same_projector(files[1].path, made.projector)
 
 
 def test_the_transposed_experts_of_released_qwen3_vl_give_the_same_file(seeing, tmp_path, out):

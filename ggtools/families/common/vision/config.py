@@ -24,18 +24,18 @@ CLIP_COLOURS = {
 """transformers' utils/constants.py"""
 
 _PROCESSOR = "processor_config.json"
-_IMAGE_PROCESSOR = "preprocessor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
 
 
-def _stated_processor(folders: Sequence[Folder]) -> Settings:
-    """transformers 5 nests the image processor's settings in those of the processor."""
+def read_processor(folders: Sequence[Folder]) -> Settings:
+    """The image processor's settings, which transformers 5 nests in those of the processor."""
     for folder in folders:
         outer = Settings(folder.json(_PROCESSOR), _PROCESSOR)
         if outer.has("image_processor"):
             return outer.section("image_processor")
-        if _IMAGE_PROCESSOR in folder:
-            return Settings(folder.json(_IMAGE_PROCESSOR), _IMAGE_PROCESSOR)
-    raise GGToolsError(f"{folders[-1]} has no {_IMAGE_PROCESSOR} to say how images are prepared")
+        if IMAGE_PROCESSOR in folder:
+            return Settings(folder.json(IMAGE_PROCESSOR), IMAGE_PROCESSOR)
+    raise GGToolsError(f"{folders[-1]} has no {IMAGE_PROCESSOR} to say how images are prepared")
 
 
 def _with_defaults(stated: Settings, defaults: dict[str, Any]) -> Settings:
@@ -56,14 +56,15 @@ class VisionConfig(Settings):
     spellings: ClassVar[dict[str, str]] = {}
     """For a usual key, the family's own name."""
 
-    def __init__(self, text: Config, folders: Sequence[Folder]) -> None:
+    def __init__(self, text: Config, processor: Settings, folders: Sequence[Folder]) -> None:
         """`folders` are the adapter's, if any, and then the model's."""
         stated = _with_defaults(text.outer.section("vision_config"), self.defaults)
         respelled = {usual: stated.values.get(own) for usual, own in self.spellings.items()}
         super().__init__({**stated.values, **respelled}, stated.origin)
         self.text = text
         self.folders = folders
-        self.processor = _with_defaults(_stated_processor(folders), self.processor_defaults)
+        self.stated_processor = processor
+        self.processor = _with_defaults(processor, self.processor_defaults)
         self.width = self.count("hidden_size")
         self.patch_size = self.count("patch_size")
         self.num_layers = self.count("num_hidden_layers", least=0)
@@ -156,15 +157,21 @@ def _stored_tensors(source: Source, parts: Sequence[str]) -> dict[str, Tensor]:
     return tensors
 
 
-def load_vision(source: Source) -> VisionSource:
-    text = source.config
+def vision_family(text: Config) -> type[VisionConfig]:
     if text.wrapper is None or not text.outer.has("vision_config"):
-        raise GGToolsError(f"{source.folder} has no vision_config in its config.json")
+        raise GGToolsError(f"{text.origin} has no vision_config")
     family = vision.find("config", VisionConfig, text.wrapper.model_type)
     if family is None:
         raise GGToolsError(f"the image encoder of {text.wrapper.model_type} is not supported")
+    return family
+
+
+def load_vision(source: Source) -> VisionSource:
+    text = source.config
+    family = vision_family(text)
     tensors = _stored_tensors(source, family.parts)
-    config = family(text, [folder for folder in (source.adapter, source.folder) if folder])
+    folders = [folder for folder in (source.adapter, source.folder) if folder]
+    config = family(text, read_processor(folders), folders)
     tensors = quantized.decode_all(tensors, text, source.folder)
     if source.adapter:
         tensors = lora.merge_parts(tensors, text, source.adapter, family.parts)

@@ -1,7 +1,8 @@
 """How an image encoder maps to a projector file, in steps that each family replaces."""
 
+import re
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from ggtools.families.common import vision
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.families.common.rules import SAME, Transform
 from ggtools.families.common.vision.config import EMBEDDING, VisionConfig
+from ggtools.formats.header import Header
 from ggtools.formats.projector import ARCHITECTURE
-from ggtools.tensors import Shape
+from ggtools.tensors import Shape, Tensor
 
 _ACTIVATION_KEYS = {
     "gelu_tanh": "clip.use_gelu",
@@ -40,6 +42,11 @@ class ProjectorConverter(Blueprint):
     width (is_ffn_swapped in tools/mtmd/mtmd-model.cpp)."""
     rope_theta: ClassVar[float | None] = None
     """The base that llama.cpp always uses."""
+
+    restored_settings: ClassVar[Mapping[str, Any]] = {}
+    """What an exported vision_config must say, since the file lacks weights that the source had."""
+    text_module: ClassVar[str] = "language_model"
+    """The text model's name within the whole."""
 
     def __init__(self, settings: VisionConfig) -> None:
         super().__init__(settings.text, has_head=False)
@@ -148,6 +155,17 @@ class ProjectorConverter(Blueprint):
     def add_head(self) -> None:
         raise NotImplementedError
 
+    # The way back
+
+    @classmethod
+    def restore_text(cls, values: dict[str, Any], header: Header) -> dict[str, Any]:
+        """text_config, from what the text model's file would be exported with alone."""
+        return values
+
+    def restore_text_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        inner = f"model.{self.text_module}."
+        return {re.sub(r"^model\.", inner, name): tensor for name, tensor in tensors.items()}
+
 
 class SiglipConverter(ProjectorConverter):
     """The tower that several lineages borrow."""
@@ -177,7 +195,11 @@ class SiglipConverter(ProjectorConverter):
         self.norm(f"{self.tower_name}.post_layernorm", "v.post_ln")
 
 
+def converter_of(family: type[VisionConfig]) -> type[ProjectorConverter]:
+    converter = vision.find("convert", ProjectorConverter, family.names[0])
+    assert converter, f"no vision/convert.py has the name {family.names[0]}"
+    return converter
+
+
 def projector_blueprint(settings: VisionConfig) -> ProjectorConverter:
-    converter = vision.find("convert", ProjectorConverter, settings.names[0])
-    assert converter, f"no vision/convert.py has the name {settings.names[0]}"
-    return converter(settings)
+    return converter_of(type(settings))(settings)

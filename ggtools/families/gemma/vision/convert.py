@@ -25,6 +25,7 @@ class _BoundRule(Rule):
 class Gemma3(SiglipConverter):
     names = ("gemma3",)
     projector_type = "gemma3"
+    restored_settings = {"vision_use_head": False}
     tower_name = "vision_tower"
     layers_name = "vision_tower.encoder.layers"
 

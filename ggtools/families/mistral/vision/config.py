@@ -42,12 +42,12 @@ class Mistral3VisionConfig(VisionConfig):
     usual_feature_layer: ClassVar[int] = -1
     usual_bias: ClassVar[bool] = False
 
-    def __init__(self, text: Config, folders: Sequence[Folder]) -> None:
+    def __init__(self, text: Config, processor: Settings, folders: Sequence[Folder]) -> None:
         outer = text.outer
         stated = outer.section("vision_config")
         if stated.word("model_type", self.usual_tower) != "pixtral":
             raise stated.error("model_type", "but only Pixtral's encoder is supported")
-        super().__init__(text, folders)
+        super().__init__(text, processor, folders)
         last = (-1, self.num_layers)
         if outer.values.get("vision_feature_layer", self.usual_feature_layer) not in last:
             raise outer.error("vision_feature_layer", "but only the last layer is supported")
@@ -83,8 +83,8 @@ class PixtralVisionConfig(Mistral3VisionConfig):
     usual_feature_layer = -2
     usual_bias = True
 
-    def __init__(self, text: Config, folders: Sequence[Folder]) -> None:
-        super().__init__(text, folders)
+    def __init__(self, text: Config, processor: Settings, folders: Sequence[Folder]) -> None:
+        super().__init__(text, processor, folders)
         key = "vision_feature_select_strategy"
         if text.outer.word(key, "default") != "full":
             raise text.outer.error(key, 'but only "full" is supported')

@@ -1,8 +1,8 @@
 """Pixtral's image encoder to a projector file."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from ggtools.families.common.rules import SAME, Pool, Rule, Transform, pair_halves
 from ggtools.families.common.vision.config import EMBEDDING
@@ -15,10 +15,11 @@ from ggtools.tensors import Tensor
 class _TokenRule(Rule):
     """A copy of one row of the text model's embedding."""
 
-    token: int = 0
+    token: Callable[[], int] = field(kw_only=True)
+    """Finds the row. Only a conversion has the tokenizer that this takes."""
 
     def gather(self, pool: Pool) -> Tensor | None:
-        return pool.tensors[self.source].window(self.token, self.shape)
+        return pool.tensors[self.source].window(self.token(), self.shape)
 
     def scatter(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {}
@@ -72,5 +73,5 @@ class Pixtral(ProjectorConverter):
         self.linear(f"{name}.linear_2", "mm.2", (self.text_width, self.text_width), bias)
         row = (self.text_width,)
         self.rules.append(
-            _TokenRule(EMBEDDING, "v.token_embd.img_break", row, token=settings.break_id)
+            _TokenRule(EMBEDDING, "v.token_embd.img_break", row, token=lambda: settings.break_id)
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ggtools.families.qwen.vision.config import (
     Qwen25VisionConfig,
     QwenVisionConfig,
 )
+from ggtools.formats.header import Header
 from ggtools.tensors import InMemory, Shape, Stacked, Tensor, select_rows
 
 _FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
@@ -57,6 +58,13 @@ class _ThirdRule(Rule):
         if len(self.shape) == 1:
             return {self.source: InMemory.of(np.concatenate([part.array() for part in parts]))}
         return {self.source: Stacked(parts, self._whole)}
+
+
+def _fuse_experts(tensors: dict[str, Tensor], name: str, count: int) -> None:
+    for fused, roles in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+        parts = [tensors.pop(f"{name}.{e}.{r}_proj.weight") for e in range(count) for r in roles]
+        height, width = parts[0].shape
+        tensors[f"{name}.{fused}"] = Stacked(parts, (count, len(roles) * height, width))
 
 
 class Qwen2(ProjectorConverter):
@@ -106,6 +114,14 @@ class Qwen2(ProjectorConverter):
 
     def add_head(self) -> None:
         self.add_merger("visual.merger", ("v.post_ln", "mm.0", "mm.2"), self.width)
+
+    @classmethod
+    def restore_text(cls, values: dict[str, Any], header: Header) -> dict[str, Any]:
+        if "rope_parameters" in values:
+            return values
+        sections = header.items("rope.dimension_sections")[:3]
+        scaling = values["rope_scaling"] or {"rope_type": "default"}
+        return values | {"rope_scaling": scaling | {"mrope_section": sections}}
 
 
 class Qwen25(Qwen2):
@@ -159,3 +175,13 @@ class Qwen3(Qwen2):
             targets = f"{name}.norm", f"{name}.fc1", f"{name}.fc2"
             merged = self.width * self.vision.merge_size**2
             self.add_merger(f"visual.deepstack_merger_list.{index}", targets, merged)
+
+    def restore_text_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Within these models, transformers takes experts only fused."""
+        tensors = super().restore_text_tensors(tensors)
+        first = ".0.down_proj.weight"
+        for name in [
+            n for n in tensors if n.startswith("model.") and n.endswith(f"experts{first}")
+        ]:
+            _fuse_experts(tensors, name.removesuffix(first), self.config.num_experts)
+        return tensors

@@ -9,6 +9,7 @@ class Idefics3(SiglipConverter):
     projector_type = "idefics3"
     tower_name = "vision_model"
     layers_name = "vision_model.encoder.layers"
+    text_module = "text_model"
     vision: Idefics3VisionConfig
 
     def check(self) -> None:

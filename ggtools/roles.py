@@ -29,6 +29,7 @@ class Role(NamedTuple):
 # The first pattern that is found in a name decides.
 _ROLES = {
     r"_norm(_\d)?\.|^rope_": Role("other", quantizable=False),
+    r"^cls\.": Role("other", quantizable=False),  # Our choice: it is small, and decides all.
     r"^(per_layer_)?token_embd\.": Role("embeddings", "token_embd", "ids"),
     r"position_embd|token_types": Role("embeddings", reads="ids", quantizable=False),
     r"^output\.": Role("embeddings", "output"),

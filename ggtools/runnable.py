@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ggtools.errors import GGToolsError
 from ggtools.families.common.runtime import build_from_gguf
@@ -15,17 +15,26 @@ from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.model.network import Model
 from ggtools.source.loading import Source
-from ggtools.source.purpose import assumption
+from ggtools.source.purpose import assumption, refuse_task_for_file
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 from ggtools.tokenizer.source import NoTokenizerError, SourceEncoder, read_tokenizer
+
+if TYPE_CHECKING:
+    from ggtools.model.pooling import TextNetwork
 
 Tokenizer: TypeAlias = SourceEncoder | RuntimeTokenizer
 
 
 @dataclass(frozen=True)
 class Runnable:
-    model: Model
+    network: "TextNetwork"
     origin: Source | Checkpoint
+
+    @property
+    def model(self) -> Model:
+        if not isinstance(self.network, Model):
+            raise GGToolsError("this is an embedding model or a reranker, which writes no text")
+        return self.network
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -43,7 +52,7 @@ class Runnable:
         """What the user said of the source, and nothing has checked."""
         return [] if isinstance(self.origin, Checkpoint) else assumption(self.origin.config)
 
-    def base_model(self) -> Model | None:
+    def base_model(self) -> "TextNetwork | None":
         """The model before its adapter, if it has one. A weight that the adapter adds stays."""
         origin = self.origin
         if isinstance(origin, Checkpoint) or origin.adapter is None:
@@ -63,11 +72,12 @@ def runnable(origin: Source | Checkpoint) -> Runnable:
 
 
 def open_runnable(
-    name: StrPath, lora: StrPath | None = None, family: str | None = None
+    name: StrPath, lora: StrPath | None = None, family: str | None = None, task: str | None = None
 ) -> Runnable:
     place = locate(name)
     if isinstance(place, Folder):
-        return runnable(load_source(place, lora, family=family))
+        return runnable(load_source(place, lora, family=family, task=task))
+    refuse_task_for_file(place, task)
     refuse_family_for_file(place, family)
     if lora is not None:
         raise GGToolsError(f"{place} is a file; --lora needs the model's folder")

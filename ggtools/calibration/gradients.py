@@ -28,6 +28,7 @@ from ggtools.model.parts import (
     sigmoid,
     silu,
 )  # fmt: skip
+from ggtools.model.pooling import Activation, PooledHead
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import for_each
 from ggtools.quant.codec import Floats
@@ -91,6 +92,22 @@ def _(part: Norm, x: Floats, g: Floats, run: Tracing) -> Floats:
 @back.register
 def _(part: Scale, x: Floats, g: Floats, run: Tracing) -> Floats:
     return part(g, run)
+
+
+@back.register
+def _(part: Activation, x: Floats, g: Floats, run: Tracing) -> Floats:
+    return g * _slope(lambda values: part(values, run), x)
+
+
+@back.register
+def _(part: PooledHead, x: Floats, g: Floats, run: Tracing) -> Floats:
+    """From before any softmax."""
+    if part.steps_after_pooling.steps:
+        g = back(part.steps_after_pooling, part.pool(x, run), g, run)
+    if part.pooling != "none":
+        g = part.token_shares(x.shape[1])[:, None] * g[:, None]
+    g = g.reshape(x.shape)
+    return back(part.final_norm, x, g, run) if part.final_norm else g
 
 
 @back.register

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress
 from ggtools.quant.codec import Floats
 from ggtools.tensors import Tensor
+
+if TYPE_CHECKING:
+    from ggtools.model.pooling import TextNetwork
 
 BATCH_TOKENS = 2048
 
@@ -28,7 +32,7 @@ class Seen:
     readers: dict[tuple[str, int | None], None] = field(default_factory=dict)
 
 
-def layer_inputs(model: Model, ids: np.ndarray, threads: int) -> Iterator[list[Seen]]:
+def layer_inputs(model: "TextNetwork", ids: np.ndarray, threads: int) -> Iterator[list[Seen]]:
     """The inputs within each layer, and then the head's."""
     seen: dict[int, Seen] = {}
 
@@ -46,12 +50,15 @@ def layer_inputs(model: Model, ids: np.ndarray, threads: int) -> Iterator[list[S
     for layer in model.layers:
         x = layer(x, run)
         yield collected()
-    observe(model.head.output.weight, model.head.final_norm(x, run).reshape(-1, x.shape[-1]))
+    if isinstance(model, Model):
+        observe(model.head.output.weight, model.head.final_norm(x, run).reshape(-1, x.shape[-1]))
+    else:
+        model.head(x, run)
     yield collected()
 
 
 def measure_importance(
-    model: Model,
+    model: "TextNetwork",
     tensors: dict[str, Tensor],
     ids: np.ndarray,
     threads: int,

@@ -1,7 +1,9 @@
 """Estimates the KL divergence that each tensor would cause in each type.
 
 To second order, an error e in a layer's output costs (g . e)^2 / 2, where g is the gradient
-of the log-likelihood of labels sampled from the model itself.
+of the log-likelihood of labels sampled from the model itself. For an embedder, g is that of a
+random direction across its vector, which makes the cost one less the cosine; for a reranker, that
+of its scores.
 """
 
 import tempfile
@@ -18,6 +20,7 @@ from ggtools.dtypes import F32, DType
 from ggtools.errors import file_errors
 from ggtools.model.network import Model
 from ggtools.model.parts import chain, softmax
+from ggtools.model.pooling import Embedder, EncoderInputs, TextNetwork
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.activations import LARGE_BLOCK, SMALL_BLOCK, round_activations
@@ -74,8 +77,21 @@ def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Gene
     return np.concatenate(out).reshape(x.shape)
 
 
+def _pooled_gradient(
+    model: Embedder, x: Floats, run: Tracing, random: np.random.Generator
+) -> Floats:
+    head = model.head
+    outputs = head.steps_after_pooling(head.pool(x, run), run)
+    g: Floats = np.sign(random.standard_normal(outputs.shape, np.float32))
+    if not head.gives_scores:
+        lengths = np.linalg.norm(outputs, axis=1, keepdims=True)
+        along = outputs / lengths
+        g = (g - along * np.vecdot(g, along)[:, None]) / lengths
+    return back(head, x, g, run)
+
+
 def _there_and_back(
-    model: Model, run: Tracing, random: np.random.Generator, advance: Callable[[int], None]
+    model: TextNetwork, run: Tracing, random: np.random.Generator, advance: Callable[[int], None]
 ) -> Floats:
     """The gradient at the embedding. Layers' inputs wait on disk, lest memory grow with depth."""
     forward = Run(run.ids, run.threads, shared=run.shared)
@@ -85,18 +101,23 @@ def _there_and_back(
             spool.write(x.tobytes())
             x = layer(x, forward)
             advance(1)
-        g = _last_gradient(model, x, run, random)
+        if isinstance(model, Embedder):
+            g = _pooled_gradient(model, x, run, random)
+        else:
+            g = _last_gradient(model, x, run, random)
         for index, layer in reversed(list(enumerate(model.layers))):
             spool.seek(index * x.nbytes)
             x = np.frombuffer(spool.read(x.nbytes), np.float32).reshape(x.shape)
             run.products.clear()
             g = back(layer, x, g, run)
             advance(_BACKWARD_WORK)
+    if isinstance(model.inputs, EncoderInputs) and model.inputs.input_norm:
+        g = back(model.inputs.input_norm, model.inputs.summed(forward), g, run)
     return g
 
 
 def measure_sensitivity(
-    model: Model,
+    model: TextNetwork,
     tensors: Mapping[str, Tensor],
     ids: np.ndarray,
     threads: int,

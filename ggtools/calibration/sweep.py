@@ -8,7 +8,7 @@ from ggtools.calibration.feedback import Feedback, HeadFeedback
 from ggtools.calibration.inputs import Seen, layer_inputs
 from ggtools.calibration.sensitivity import Sensitivity
 from ggtools.dtypes import F32, DType
-from ggtools.model.network import Model
+from ggtools.model.pooling import TextNetwork
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.codec import Guidance, Sink, encode, naming
 from ggtools.tensors import Tensor
@@ -70,7 +70,7 @@ class Sweep:
             extra = known.looked_up / max((known.columns - known.looked_up).mean(), 1e-30)
         self._encode(readers, Feedback(seen.rows, self.threads, extra))
 
-    def run(self, model: Model, ids: np.ndarray, progress: Progress | None) -> None:
+    def run(self, model: TextNetwork, ids: np.ndarray, progress: Progress | None) -> None:
         for done, layer in enumerate(layer_inputs(model, ids, self.threads), 1):
             while layer:
                 self._with_feedback(layer.pop(0))

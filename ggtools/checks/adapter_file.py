@@ -131,7 +131,9 @@ class AdapterCheck:
         except UnloadableError as error:
             return [Finding(f"llama.cpp cannot use the adapter: {error}")], None, None
         model = build_from_gguf(file.applied(changes, self.base))
-        comparison = Comparison(self.source.model, model)
+        if not isinstance(model, Model) or not isinstance(self.source.network, Model):
+            raise GGToolsError("an adapter file can be verified only on a language model")
+        comparison = Comparison(self.source.network, model)
         findings = comparison.findings + [runtime_limit(note) for note in notes]
         findings += map(runtime_limit, self.source.assumptions)
         if any(finding.is_fault for finding in findings):

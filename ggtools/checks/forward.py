@@ -35,6 +35,10 @@ class Contender:
     def is_quantized(self) -> bool:
         return any(pair.file.tensor.dtype.quantized for pair in self.tally.pairs)
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self.layer_errors)
+
     def verdict(self) -> tuple[Agreement, list[Finding]]:
         agreement = self.score.agreement(self.layer_errors)
         findings = [] if math.isfinite(agreement.kl) else [Finding("the logits are not finite")]

@@ -54,13 +54,35 @@ class TokenCheck:
             *self._chat_spaces(),
             *type_findings(self.source, self.file),
             *self._wrapping(),
-            *GenerationCheck(self.source, self.file).findings(),
-            *self._templates(),
-            *self._template_tokens(),
+            *(self._generation() if self.source.generates else ()),
         ]
+
+    def _generation(self) -> Iterator[Finding]:
+        yield from GenerationCheck(self.source, self.file).findings()
+        yield from self._templates()
+        yield from self._template_tokens()
+
+    def pair_findings(self) -> Iterator[Finding]:
+        """For a reranker: how llama.cpp's server joins a query and a document."""
+        source = self.source
+        key = template_key("rerank")
+        if key in self.file.header:
+            yield runtime_limit(f"the source has no prompt by which to check {key}")
+        elif self.file.pair_marks != (source.between, source.after):
+            between, after = self.file.pair_marks
+            yield Finding(
+                f"a query and its document end with ids {source.between} and {source.after} in the "
+                f"source, but {between} and {after} in the file; check add_eos_token and "
+                "add_sep_token"
+            )
 
     def _name(self, index: int) -> str:
         return f"{self.source.texts.get(index, '')!r} ({index})"
+
+    def _spellings(self, index: int, text: str) -> tuple[str, str]:
+        if index in self.source.added:
+            return text, text.replace(SPACE, " ")
+        return self.file.model.spelling(text), text.replace(SPACE, " ")
 
     def _vocabulary(self) -> Iterator[Finding]:
         theirs = list(self.file.texts)
@@ -69,7 +91,7 @@ class TokenCheck:
             if index >= len(theirs):
                 if not self.source.is_special(index):
                     wrong.append(f"{self._name(index)} is missing")
-            elif text and theirs[index] not in (text, text.replace(SPACE, " ")):
+            elif text and theirs[index] not in self._spellings(index, text):
                 wrong.append(f"{self._name(index)} is {theirs[index]!r}")
         if wrong:
             yield Finding(f"the vocabulary differs: {listing(wrong, 3)}")

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ggtools.checks import prompts
+from ggtools.checks import prompts, similarity
 from ggtools.checks.agreement import Agreement
 from ggtools.checks.drafts import draft_findings
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.checks.forward import Contender, run_side_by_side
 from ggtools.checks.loading import container_problems
+from ggtools.checks.similarity import Outputs, ScoreAgreement, Texts, VectorAgreement
 from ggtools.checks.structure import Comparison, Pair
 from ggtools.checks.tally import Tally
 from ggtools.checks.tokens import TokenCheck
@@ -29,6 +30,7 @@ from ggtools.formats.locate import open_gguf
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.model.network import Model
 from ggtools.model.parts import Linear
+from ggtools.model.pooling import Embedder, TextNetwork
 from ggtools.model.run import Weight, computing
 from ggtools.parallel import Progress, thread_count
 from ggtools.runnable import Runnable
@@ -50,9 +52,13 @@ class Report:
     """Differences that no GGUF could avoid, and what could not be checked. They do not fail."""
     first_bad_layer: int | None
     agreement: Agreement | None
-    """None if the file is too unlike its source to run beside it."""
+    """None if the file is too unlike its source to run beside it, or is no language model."""
     proof: Proof | None
     """How its weights are known to be the source's. None if it has a fault."""
+    vectors: VectorAgreement | None = None
+    """An embedder's agreement."""
+    scores: ScoreAgreement | None = None
+    """A reranker's or a classifier's."""
 
     @property
     def ok(self) -> bool:
@@ -62,14 +68,22 @@ class Report:
     def kl(self) -> float:
         return self.agreement.kl if self.agreement else math.nan
 
+    @property
+    def error(self) -> float:
+        """What files are ranked by: `kl`, one less the cosine, or the largest change of a score."""
+        if self.vectors:
+            return 1 - self.vectors.cosine
+        return self.scores.max_difference if self.scores else self.kl
+
 
 @dataclass
 class _Candidate:
     checkpoint: Checkpoint
     findings: list[Finding] = field(default_factory=list)
-    comparison: Comparison[Model] | None = None
+    comparison: Comparison[TextNetwork] | None = None
     contender: Contender | None = None
-    agreement: Agreement | None = None
+    outputs: Outputs | None = None
+    agreement: Agreement | VectorAgreement | ScoreAgreement | None = None
     proof: Proof | None = None
 
     def report(self, name: str) -> Report:
@@ -80,8 +94,10 @@ class _Candidate:
             tuple(finding.message for finding in faults),
             tuple(finding.message for finding in self.findings if not finding.is_fault),
             min((finding.layer for finding in faults if finding.layer is not None), default=None),
-            self.agreement,
+            self.agreement if isinstance(self.agreement, Agreement) else None,
             None if faults else self.proof,
+            self.agreement if isinstance(self.agreement, VectorAgreement) else None,
+            self.agreement if isinstance(self.agreement, ScoreAgreement) else None,
         )
 
 
@@ -92,7 +108,9 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
     runtime, encoder = RuntimeTokenizer(header), source.tokenizer
     if isinstance(encoder, SourceEncoder):
         try:
-            return TokenCheck(encoder, runtime).findings(text)
+            check = TokenCheck(encoder, runtime)
+            joins_texts = isinstance(source.network, Embedder) and source.network.head.gives_scores
+            return [*check.findings(text), *(check.pair_findings() if joins_texts else ())]
         except UnknownSplittingError as error:
             if not (known := candidates(encoder.tokenizer.pieces)):
                 raise
@@ -119,18 +137,21 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
     return findings
 
 
-def _kept_rows(source: Runnable, file: Model) -> int:
+def _kept_rows(source: Runnable, file: TextNetwork) -> int:
     """Other converters drop embedding rows that have no token."""
-    rows, every = file.embedding.tensor.rows, source.model.embedding.tensor.rows
+    rows, every = file.embedding.tensor.rows, source.network.embedding.tensor.rows
     tokenizer = source.tokenizer if rows < every else None
     if isinstance(tokenizer, SourceEncoder) and rows >= len(tokenizer.tokenizer.pieces.ids):
         return rows
     return every
 
 
-def _with_rows(model: Model, rows: int) -> Model:
+def _with_rows(model: TextNetwork, rows: int) -> TextNetwork:
     if rows == model.embedding.tensor.rows:
         return model
+    if isinstance(model, Embedder):
+        kept = Weight(model.embedding.name, model.embedding.tensor.part(0, rows))
+        return model.with_embedding(kept)
     embedding, head = (
         Weight(w.name, w.tensor.part(0, rows)) for w in (model.embedding, model.head.output.weight)
     )
@@ -144,7 +165,23 @@ def _with_rows(model: Model, rows: int) -> Model:
     )
 
 
-def _outline(model: Model) -> tuple[int, ...]:
+def _within_reach(source: TextNetwork, file: TextNetwork) -> tuple[TextNetwork, list[Finding]]:
+    """The source as llama.cpp can run it, for comparing settings. Outputs are the true source's."""
+    if isinstance(source, Model) or similarity.has_exact_gelu(file):
+        return source, []
+    if not similarity.has_exact_gelu(source):
+        return source, []
+    limit = runtime_limit("llama.cpp computes GELU in its tanh form; the figures include that")
+    return similarity.with_tanh_gelu(source), [limit]
+
+
+def _kind(model: TextNetwork) -> str:
+    if isinstance(model, Model):
+        return "a language model"
+    return "a reranker or classifier" if model.head.gives_scores else "an embedding model"
+
+
+def _outline(model: TextNetwork) -> tuple[int, ...]:
     return len(model.layers), *model.embedding.tensor.shape
 
 
@@ -155,7 +192,7 @@ class _Verification:
     tokens: int
     threads: int
     progress: Progress | None
-    _trimmed: dict[int, Model] = field(default_factory=dict)
+    _trimmed: dict[int, TextNetwork] = field(default_factory=dict)
 
     def compare_headers(self, candidate: _Candidate) -> None:
         """Settings, shapes and the tokenizer."""
@@ -168,38 +205,66 @@ class _Verification:
         except UnloadableError as error:
             candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
             return
+        if (kind := _kind(self.source.network)) != _kind(model):
+            key = Header(candidate.checkpoint).full_key("pooling_type")
+            message = f"the source is {kind} but the file is {_kind(model)}; check {key} and --task"
+            candidate.findings.append(Finding(message))
+            return
         rows = _kept_rows(self.source, model)
-        source = self._trimmed.setdefault(rows, _with_rows(self.source.model, rows))
-        candidate.comparison = Comparison(source, model)
-        candidate.contender = Contender(model, Tally(candidate.comparison.pairs))
-        candidate.findings += candidate.comparison.findings + about_tokens
+        source = self._trimmed.setdefault(rows, _with_rows(self.source.network, rows))
+        reachable, limits = _within_reach(source, model)
+        candidate.comparison = Comparison(reachable, model)
+        tally = Tally(candidate.comparison.pairs)
+        if isinstance(model, Model):
+            candidate.contender = Contender(model, tally)
+        else:
+            candidate.outputs = Outputs(model, tally)
+        candidate.findings += candidate.comparison.findings + about_tokens + limits
         candidate.findings += [Finding(note, is_fault=False) for note in self.source.assumptions]
 
     def run(self, contenders: Sequence[_Candidate]) -> None:
         """Files run together unless they keep different numbers of spare embedding rows."""
         for source in self._trimmed.values():
-            group = [
-                (each, each.comparison, each.contender)
+            comparisons = [
+                (each, each.comparison)
                 for each in contenders
-                if each.comparison and each.contender and each.comparison.source is source
+                if each.comparison and each.comparison.source.embedding is source.embedding
                 if _outline(each.comparison.file) == _outline(source)
             ]
-            if not group:
+            if not comparisons:
                 continue
-            context = min(comparison.exact_context for _, comparison, _ in group)
-            takes_text = any(has_tokenizer(Header(each.checkpoint)) for each, _, _ in group)
+            group = [each for each, _ in comparisons]
+            context = min(comparison.exact_context for _, comparison in comparisons)
+            takes_text = any(has_tokenizer(Header(each.checkpoint)) for each in group)
+            if isinstance(source, Embedder):
+                self._run_embedders(source, group, context, takes_text)
+                continue
             batches = self._batches(source, context, takes_text)
-            files = [contender for _, _, contender in group]
+            files = [each.contender for each in group if each.contender]
             run_side_by_side(source, files, batches, self.tokens, self.threads, self.progress)
 
-    def _batches(self, source: Model, context: int, takes_text: bool) -> Iterable[np.ndarray]:
+    def _run_embedders(
+        self, source: Embedder, group: Sequence[_Candidate], context: int, takes_text: bool
+    ) -> None:
+        encoder = self.source.tokenizer if takes_text or self.text else None
+        texts = Texts(source, encoder.tokenizer if isinstance(encoder, SourceEncoder) else None)
+        length = max(min(similarity.TEXT_LENGTH, context - texts.extra_tokens), 1)
+        batches = self._batches(source, length, takes_text)
+        files = [each.outputs for each in group if each.outputs]
+        limits = similarity.run_beside(
+            source, files, texts, batches, self.tokens, self.threads, self.progress
+        )
+        for each in group:
+            each.findings += limits
+
+    def _batches(self, source: TextNetwork, context: int, takes_text: bool) -> Iterable[np.ndarray]:
         if (takes_text or self.text) and (tokenizer := self.source.tokenizer):
             return prompts.batches(tokenizer, prompts.passages(self.text), self.tokens, context)
         if self.text:
             raise GGToolsError("--text needs a source with a tokenizer")
         return [prompts.random_batch(source.embedding.tensor.rows, self.tokens, context)]
 
-    def _bases(self, comparison: Comparison[Model]) -> dict[Pair, Tensor]:
+    def _bases(self, comparison: Comparison[TextNetwork]) -> dict[Pair, Tensor]:
         """Each pair's source weight before the adapter, found by pairing up the base likewise."""
         if (base := self.source.base_model()) is None:
             return {}
@@ -208,7 +273,7 @@ class _Verification:
         return {pair: before.source.tensor for pair, before in pairs}
 
     def judge(self, candidate: _Candidate) -> None:
-        if not (candidate.comparison and (contender := candidate.contender)):
+        if not (candidate.comparison and (contender := candidate.contender or candidate.outputs)):
             return
         contender.tally.finish(self.threads, self.progress)
         declared = str(candidate.checkpoint.get(ROUNDING_KEY)) == WITH_FEEDBACK
@@ -222,7 +287,7 @@ class _Verification:
             declared,
             self.threads,
         )
-        if contender.layer_errors:
+        if contender.has_run:
             candidate.agreement, findings = contender.verdict()
             candidate.findings += findings
 
@@ -238,7 +303,8 @@ def verify_opened(
 ) -> list[Report]:
     """`files` maps the name to report to the path to read."""
     path = None if text is None else LocalFile.at(text).path
-    tokens = tokens or (DEFAULT_TOKENS if text is None else DEFAULT_TEXT_TOKENS)
+    usual = similarity.TOKENS if isinstance(source.network, Embedder) else DEFAULT_TOKENS
+    tokens = tokens or (usual if text is None else DEFAULT_TEXT_TOKENS)
     verification = _Verification(source, path, tokens, thread_count(threads), progress)
     contenders = [_Candidate(open_gguf(file)) for file in files.values()]
     with computing():

@@ -97,6 +97,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option("--adapter", is_flag=True, help="Write the adapter as a LoRA GGUF; do not merge it.")
 @click.option("--mtp/--no-mtp", default=True, help="Keep a draft layer, for faster generation.")
 @options.family
+@options.task
 @click.option(
     "--mmproj",
     metavar="TYPE",

@@ -24,6 +24,9 @@ base = click.option(
 family = click.option(
     "--family", metavar="TYPE", help="Take the source as this model_type, if it is a renamed copy."
 )
+task = click.option(
+    "--task", metavar="embed|rerank", help="What the model is for, if its folder does not say."
+)
 calibration_text = click.option(
     "--text", type=PATH, metavar="FILE", help="Calibrate on this text.  [default: a built-in one]"
 )

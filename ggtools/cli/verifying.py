@@ -42,6 +42,19 @@ def _show_findings(report: "Report") -> None:
         say(f"  limit: {limit}")
 
 
+def _show_similarity(report: "Report") -> None:
+    if vectors := report.vectors:
+        line = f"cosine similarity {vectors.cosine:.6f}, at least {vectors.least_cosine:.6f}"
+        if vectors.cpu_cosine != vectors.cosine:
+            line += f"; on a CPU, with llama.cpp's 8-bit activations, {vectors.cpu_cosine:.6f}"
+        say(f"  over {vectors.texts} texts: {line}")
+    if scores := report.scores:
+        say(
+            f"  over {scores.texts} texts: largest score difference {scores.max_difference:.3g} in "
+            f"a range of {scores.spread:.3g}; {scores.same_order:.0%} of pairs keep their order"
+        )
+
+
 def show_report(report: "Report") -> None:
     say(f"{report.file}: {'faithful to' if report.ok else 'DIFFERS from'} its source")
     if figures := report.agreement:
@@ -55,6 +68,7 @@ def show_report(report: "Report") -> None:
             on_cpu = f"{figures.cpu_kl:.3g} +/- {figures.cpu_kl_error:.1g}"
             kl += f"; on a CPU, with llama.cpp's 8-bit activations, {on_cpu}"
         say(kl)
+    _show_similarity(report)
     _show_findings(report)
 
 
@@ -89,8 +103,9 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
 
 
 def _show_all(reports: Sequence["Report"]) -> None:
-    """Projectors are not ranked with the text models that they go with."""
-    ranked = [report for report in reports if not hasattr(report, "image_error")]
+    """The table is for language models: not projectors, embedders or rerankers."""
+    texts = [report for report in reports if not hasattr(report, "image_error")]
+    ranked = [report for report in texts if not (report.vectors or report.scores)]
     if len(ranked) > 1:
         _show_ranking(ranked)
     for report in reports:
@@ -108,6 +123,7 @@ def _show_all(reports: Sequence["Report"]) -> None:
 @options.lora
 @options.base
 @options.family
+@options.task
 @click.option(
     "--plot",
     type=options.PATH,

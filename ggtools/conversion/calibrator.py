@@ -17,6 +17,7 @@ from ggtools.dtypes import F32, DType
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.model.pooling import Embedder
 from ggtools.model.run import computing
 from ggtools.model.text import SEQUENCE_LENGTH
 from ggtools.parallel import Progress
@@ -29,6 +30,7 @@ SENSITIVITY_TOKENS = 2048
 FEEDBACK_TOKENS = 16384
 _SENSITIVITY_LENGTH = 256
 _SENSITIVITY_EXCERPT = 64
+_EMBEDDED_LENGTH = 64
 _BASE_MEMORY = 400e6
 
 
@@ -40,6 +42,7 @@ class Calibrator:
     ) -> None:
         self.threads, self.progress = threads, progress
         subject = Subject.of(model)
+        self._subject = subject
         self.tensors = subject.tensors
         self.checkpoint = subject.checkpoint
         self.model = subject.model
@@ -52,8 +55,11 @@ class Calibrator:
         self, count: int, length: int = SEQUENCE_LENGTH, excerpt: int = SEQUENCE_LENGTH
     ) -> np.ndarray:
         ids = sample.tokenize(self.tokenizer, self.text, count)
-        return sample.spread(
-            ids, self.tokenizer.before, count, min(length, self.model.context_length), excerpt
+        if isinstance(self.model, Embedder):  # Each sequence gives one vector, so more are needed.
+            length = min(length, _EMBEDDED_LENGTH)
+        length = min(length, self.model.context_length)
+        return self._subject.ended(
+            sample.spread(ids, self.tokenizer.before, count, length, excerpt)
         )
 
     def announce(self, tokens: int, with_feedback: bool) -> None:

@@ -12,6 +12,7 @@ from ggtools.conversion.subject import Subject
 from ggtools.dtypes import DType
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.model.network import Model
 from ggtools.model.run import computing
 from ggtools.pipeline.execute import Filling
 from ggtools.pipeline.plan import Entry
@@ -55,7 +56,7 @@ class QuickCalibration:
     def run(self, jobs: Sequence[Job], filling: Filling, notes: list[str]) -> Mapping[Entry, DType]:
         model = self._subject.model
         run = QuickRun(
-            self._ids,
+            self._subject.ended(self._ids),
             threads=1,  # The filling's threads do all the heavy work.
             filling=filling,
             tensors=self._subject.tensors,
@@ -65,7 +66,8 @@ class QuickCalibration:
         with computing(), filling.taking():
             try:
                 hidden = model.hidden(run)
-                run.end_at(model.head.output.weight, model.head.final_norm(hidden, run))
+                if isinstance(model, Model):
+                    run.end_at(model.head.output.weight, model.head.final_norm(hidden, run))
             except NotFiniteError as error:
                 # If a weight is the cause, it is refused by name when it is written.
                 notes.append(f"{error}, so from there on importance comes from the norms")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ggtools.conversion import restore_task
 from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.dtypes import BF16, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
@@ -59,7 +60,7 @@ def _has_one_draft_layer(header: Header) -> bool:
 
 
 def _weights(header: Header, config: Config) -> dict[str, Tensor]:
-    blueprint = blueprint_of(config, "output.weight" in header.tensors)
+    blueprint = blueprint_of(config, "output.weight" in header.tensors and not config.ranks)
     if config.keeps_draft_layer and _has_one_draft_layer(header):
         blueprint.rules += draft_blueprint(config).rules
     tensors = unfused(header.tensors, {rule.target: rule.shape for rule in blueprint.rules})
@@ -67,6 +68,8 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
     ignored = {FREQUENCIES, SHORT, LONG, *blueprint.ignored}
+    if config.ranks:  # A classifier has no place for a language model's head.
+        ignored.add("output.weight")
     unknown = [name for name in header.without_drafts(pool.unused) if name not in ignored]
     file = header.checkpoint.name
     if pool.missing:
@@ -76,7 +79,9 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
             f"{file} has tensors that transformers would not load: {listing(unknown)}"
         )
     return {
-        name: tensor for rule in blueprint.rules for name, tensor in rule.scatter(tensors).items()
+        config.saved_name(name): tensor
+        for rule in blueprint.rules
+        for name, tensor in rule.scatter(tensors).items()
     }
 
 
@@ -116,7 +121,7 @@ def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]
     }
 
 
-def _json_output(path: Path, values: dict[str, Any]) -> Output:
+def _json_output(path: Path, values: object) -> Output:
     return Output.of_text(path, json.dumps(values, indent=2) + "\n")
 
 
@@ -130,11 +135,11 @@ def _token_ids(tokenizer: SourceTokenizer | None) -> dict[str, Any]:
 
 def _tokenizer_outputs(folder: Path, tokenizer: SourceTokenizer, config: Config) -> list[Output]:
     files = tokenizer_files(tokenizer, config.context_length)
-    generation = _token_ids(tokenizer) | generation_settings(tokenizer)
-    return [
-        *(Output.of_text(folder / name, text) for name, text in files.items()),
-        _json_output(folder / "generation_config.json", generation),
-    ]
+    outputs = [Output.of_text(folder / name, text) for name, text in files.items()]
+    if config.task is None:
+        generation = _token_ids(tokenizer) | generation_settings(tokenizer)
+        outputs.append(_json_output(folder / "generation_config.json", generation))
+    return outputs
 
 
 def plan_folder(
@@ -145,23 +150,35 @@ def plan_folder(
     usual = forced or _usual_type(header.tensors)
     values = _config_json(header, kept, usual)
     config = parse_config(values, f"the settings of {header.checkpoint.name}")
-    weights = _weights(header, config)
-    more_files: dict[str, dict[str, Any]] = {}
+    task = restore_task.read_task(header) or config.task
+    config.take_up(task)
+    tensors = _weights(header, config)
+
+    def weights_file(path: Path, tensors: dict[str, Tensor]) -> Output:
+        entries = [Entry(n, t, forced or _lossless_type(t, usual)) for n, t in tensors.items()]
+        entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
+        return lay_out(path / SINGLE, "safetensors", {"format": "pt"}, entries)
+
+    outputs = []
     if projector:
         from ggtools.conversion.restore_pair import joined  # Most models see no images.
 
-        whole = joined(header, values, weights, projector)
+        whole = joined(header, values, tensors, projector)
         values = whole.config
-        weights = whole.tensors
-        more_files = whole.files
-    entries = [Entry(name, t, forced or _lossless_type(t, usual)) for name, t in weights.items()]
-    entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
+        tensors = whole.tensors
+        outputs += [_json_output(folder / name, content) for name, content in whole.files.items()]
+    if task and task.ranks:
+        values |= restore_task.classifier_settings(config, task)
+    elif task and not task.is_guessed:
+        files = restore_task.module_files(config, task, kept.section("task"))
+        outputs += [_json_output(folder / name, content) for name, content in files.items()]
+        for index in range(len(task.dense_sizes)):
+            dense = restore_task.take_dense(tensors, index)
+            outputs.append(weights_file(folder / restore_task.dense_folder(index), dense))
     tokenizer = read_tokenizer(header, kept.section("tokenizer"))
-    outputs = [
-        _json_output(folder / "config.json", values | _token_ids(tokenizer)),
-        lay_out(folder / SINGLE, "safetensors", {"format": "pt"}, entries),
-        *(_json_output(folder / name, content) for name, content in more_files.items()),
-    ]
+    ids = {key: index for key, index in _token_ids(tokenizer).items() if key not in values}
+    model = [_json_output(folder / "config.json", values | ids), weights_file(folder, tensors)]
+    outputs = model + outputs
     notes = []
     if tokenizer:
         outputs += _tokenizer_outputs(folder, tokenizer, config)

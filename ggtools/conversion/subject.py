@@ -1,23 +1,35 @@
 """A model made ready to run as the GGUF that it is to become."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ggtools.conversion import choose
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.model.network import Model
-from ggtools.model.text import Encoder
-from ggtools.runnable import runnable
+from ggtools.runnable import Tokenizer, runnable
 from ggtools.tensors import Tensor, widened
+
+if TYPE_CHECKING:
+    from ggtools.model.pooling import TextNetwork
 
 
 @dataclass(frozen=True)
 class Subject:
     checkpoint: Checkpoint
-    model: Model
-    tokenizer: Encoder
+    model: "TextNetwork"
+    tokenizer: Tokenizer
     tensors: dict[str, Tensor]
     """The quantizable ones."""
+
+    def ended(self, ids: np.ndarray) -> np.ndarray:
+        """An embedder's sequences end with the token that is put after every text."""
+        after = self.tokenizer.after
+        if not isinstance(self.model, Model) and after and ids.shape[1] > len(after):
+            ids[:, -len(after) :] = after
+        return ids
 
     @classmethod
     def of(cls, model: Checkpoint) -> "Subject":
@@ -27,4 +39,4 @@ class Subject:
         opened = runnable(checkpoint)
         if opened.tokenizer is None:
             raise GGToolsError("calibration needs the model's tokenizer")
-        return cls(checkpoint, opened.model, opened.tokenizer, tensors)
+        return cls(checkpoint, opened.network, opened.tokenizer, tensors)

@@ -17,6 +17,7 @@ from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
 from ggtools.formats.locate import local_paths, locate, read_single_model
+from ggtools.source import purpose
 from ggtools.source.config import Config
 from ggtools.source.loading import HEAD, Source
 from ggtools.tokenizer.convert.from_gguf import inexpressible
@@ -45,6 +46,8 @@ def metadata_of(
     notes = list(blueprint.notes)
     kept: dict[str, object] = {"version": SOURCE_KEY_VERSION, "model_type": config.model_type}
     kept["config"] = {key: config.values.get(key) for key in sorted(blueprint.inexpressible)}
+    if config.task and config.task.unheld:
+        kept["task"] = config.task.unheld
     vocabulary = without_tokenizer()
     if tokenizer is not None:
         translation = translate_tokenizer(
@@ -73,9 +76,11 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
     return Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))
 
 
-def _config_or_suggestion(name: StrPath, folder: Folder, family: str | None) -> Config:
+def _config_or_suggestion(
+    name: StrPath, folder: Folder, family: str | None, task: str | None
+) -> Config:
     try:
-        return read_config(folder, family)
+        return read_config(folder, family, task)
     except UnknownFamilyError as error:
         from ggtools.conversion.lookalikes import fitting_families
 
@@ -95,15 +100,17 @@ def open_model(
     stream: bool = False,
     dry_run: bool = False,
     family: str | None = None,
+    task: str | None = None,
 ) -> Opened:
     place = locate(name, stream)
     if isinstance(place, Folder):
-        config = _config_or_suggestion(name, place, family)
+        config = _config_or_suggestion(name, place, family, task)
         if lora is None:
             blueprint_of(config, not config.tied)  # Refuse bad settings before any download.
-        source = load_source(place, lora, stream, dry_run, family)
+        source = load_source(place, lora, stream, dry_run, family, task)
         return Opened(_translate(source, tokenizer), source, source.paths)
     refuse_family_for_file(place, family)
+    purpose.refuse_task_for_file(place, task)
     checkpoint = read_single_model(place)
     if lora is not None or not tokenizer:
         raise GGToolsError(

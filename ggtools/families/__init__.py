@@ -27,10 +27,10 @@ def lineages() -> list[str]:
 
 
 def _likeness(lineage: str, name: str) -> tuple[bool, int]:
-    """Whether the name starts with the lineage's, and how many first letters the two share."""
+    """Whether the name holds the lineage's, and how many first letters the two share."""
     name = name.replace("-", "_")
     shared = sum(name.startswith(lineage[:end]) for end in range(1, len(lineage) + 1))
-    return name.startswith(lineage), shared
+    return lineage in name, shared
 
 
 def _naming_attribute(statement: Statement) -> str:

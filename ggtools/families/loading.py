@@ -7,7 +7,7 @@ from ggtools import families
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder
-from ggtools.source import trained
+from ggtools.source import purpose, trained
 from ggtools.source.config import Config, Wrapper, class_stem
 from ggtools.source.loading import Source, load_weights, open_folder, read_config_json
 from ggtools.source.settings import Settings
@@ -112,10 +112,12 @@ def parse_config(
     return found(values, outer)
 
 
-def read_config(folder: Folder, family: str | None = None) -> Config:
+def read_config(folder: Folder, family: str | None = None, task: str | None = None) -> Config:
     """That of the model which the folder leads to, if it is an adapter or a training run."""
-    model, _ = trained.model_and_adapter(folder, stream=True, notes=[])
-    return parse_config(read_config_json(model), family=family)
+    model, extra = trained.model_and_adapter(folder, stream=True, notes=[])
+    config = purpose.ask(parse_config(read_config_json(model), family=family), task)
+    purpose.settle_task(config, [model, extra] if extra else [model])
+    return config
 
 
 def load_source(
@@ -124,10 +126,11 @@ def load_source(
     stream: bool = False,
     dry_run: bool = False,
     family: str | None = None,
+    task: str | None = None,
 ) -> Source:
     notes: list[str] = []
     model, extra = trained.model_and_adapter(folder, stream, notes)
-    config = read_config(model, family)
+    config = read_config(model, family, task)
     if adapter is not None:
         if extra is not None:
             raise GGToolsError(f"{extra} is an adapter, so it cannot be the base of {adapter}")

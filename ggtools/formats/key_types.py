@@ -34,9 +34,15 @@ MODEL_KEYS: dict[str, tuple[str, ...]] = {
     "attention.value_length_swa": _COUNT,
     "attn_logit_softcapping": _REAL,
     "block_count": _COUNT,
+    "classifier.activation": _TEXT,
+    "classifier.output_labels": ("[STRING]",),
     "classifier.pooling_type": _COUNT,
     "classifier_free_guidance": _FLAG,
     "context_length": _COUNT,
+    "dense_2_feat_in": _COUNT,
+    "dense_2_feat_out": _COUNT,
+    "dense_3_feat_in": _COUNT,
+    "dense_3_feat_out": _COUNT,
     "embedding_length": _COUNT,
     "embedding_length_out": _COUNT,
     "embedding_length_per_layer_input": _COUNT,
@@ -50,6 +56,7 @@ MODEL_KEYS: dict[str, tuple[str, ...]] = {
     "feed_forward_length": _COUNT_PER_LAYER,
     "final_logit_softcapping": _REAL,
     "full_attention_interval": _COUNT,
+    "hidden_activation": _TEXT,
     "logit_scale": _REAL,
     "n_deepstack_layers": _COUNT,
     "nextn_predict_layers": _COUNT,
@@ -80,6 +87,9 @@ MODEL_KEYS: dict[str, tuple[str, ...]] = {
     "vocab_size": _COUNT,
 }
 """Those under an architecture's prefix that we write or read (src/llama-model.cpp, src/models/)."""
+
+POOLING_TYPES = ("none", "mean", "cls", "last", "rank")
+"""The meaning of each value of pooling_type: llama_pooling_type in include/llama.h."""
 
 _BY_NAME = {
     r"^clip\.(has_\w+|use_\w+)$": "BOOL",

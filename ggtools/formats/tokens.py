@@ -7,6 +7,8 @@ from enum import IntEnum
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
 SUPPRESSED = PREFIX + "suppress_tokens"
+TYPE_COUNT = PREFIX + "token_type_count"
+CHARSMAP = PREFIX + "precompiled_charsmap"
 SPACE = "\u2581"
 """SentencePiece's stand-in for a space."""
 NOT_LOWER = r"(?:(?=[\p{L}\p{M}])[^a-z])"

@@ -57,6 +57,7 @@ def convert(
     adapter: bool = False,
     mtp: bool = True,
     family: str | None = None,
+    task: str | None = None,
     mmproj: bool | str = True,
     stream: bool = False,
     executor: Executor | None = None,
@@ -88,6 +89,7 @@ def convert(
         adapter: Write the adapter as a LoRA GGUF, in place of merging it.
         mtp: False leaves out the draft layer, if the source has one.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
+        task: "embed" or "rerank", where the folder does not say what the model is for.
         mmproj: A model that sees images also gets `mmproj-` and `output`'s name, in "f16". Name
             that type, "bf16", "f32" or "q8_0" to insist on one; False leaves it out.
         stream: Read a hub model's weights by range, without storing them.
@@ -150,7 +152,7 @@ def convert(
         return Conversion(*written, time.perf_counter() - began)
 
     opened = open_model(
-        source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family
+        source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family, task=task
     )
     opened = with_drafts(opened, mtp)
     ladder = Ladder(opened, quantization, destination)

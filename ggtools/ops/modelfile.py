@@ -8,6 +8,7 @@ from ggtools.files import StrPath
 from ggtools.formats import ollama
 from ggtools.formats.chat_frame import Frame, caveats, read_frame
 from ggtools.formats.header import Header
+from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.formats.locate import local_paths, open_gguf
 from ggtools.formats.projector import open_projector, refuse_projector, unused_projector
 from ggtools.formats.tokens import SUPPRESSED
@@ -86,14 +87,18 @@ def modelfile(
             f"{model} is split, and Ollama loads only whole files; run `ggtools merge` first"
         )
 
+    pooling = header.count("pooling_type", 0)
+    if pooling == POOLING_TYPES.index("rank"):
+        raise GGToolsError(f"{model} is a reranker or a classifier, which Ollama cannot serve")
+
     notes: list[str] = []
     if mmproj is None:
         notes += unused_projector(model)
     else:
         paths += local_paths(open_projector(mmproj))
     tokenizer = RuntimeTokenizer(header)
-    frame = _frame(tokenizer, notes)
-    stops = _stops(header, tokenizer)
+    frame = None if pooling else _frame(tokenizer, notes)
+    stops = () if pooling else _stops(header, tokenizer)
     if lost := _lost_settings(tokenizer):
         notes.append(f"a Modelfile has no parameter for {listing(lost)}")
 

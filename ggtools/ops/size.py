@@ -23,6 +23,7 @@ from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_single_model
 from ggtools.formats.projector import refuse_projector
 from ggtools.model.attention import Attention
+from ggtools.model.network import Model
 from ggtools.quant.mixes import MIXES
 from ggtools.roles import layer_of, role_of
 from ggtools.source.config import Config
@@ -168,9 +169,12 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
     counts = {name: tensor.count for name, tensor in tensors.items() if name not in derived}
     active = _active(counts, header)
     matrices = [n for n in active if layer_of(n) is not None and len(tensors[n].shape) > 1]
-    multiplied = sum(active[name] for name in matrices) + network.head.output.weight.tensor.count
+    multiplied = sum(active[name] for name in matrices)
+    if isinstance(network, Model):
+        multiplied += network.head.output.weight.tensor.count
 
     layers = list(_attention_layers(network.layers))
+    cached = [each for each in layers if each.causal or isinstance(network, Model)]
     longest = network.context_length
     context = context or longest
     contexts = sorted({*(n for n in _USUAL_CONTEXTS if n < longest), longest, context})
@@ -181,8 +185,8 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
         active_parameters=sum(active.values()),
         shares=_shares(counts),
         file_sizes=_file_sizes(checkpoint),
-        kv_bytes_per_token=_cache_bytes(layers, 1),
-        kv_bytes={tokens: _cache_bytes(layers, tokens) for tokens in contexts},
+        kv_bytes_per_token=_cache_bytes(cached, 1),
+        kv_bytes={tokens: _cache_bytes(cached, tokens) for tokens in contexts},
         flops_per_token=2 * multiplied,
         attention_flops_per_token=4 * attended,
         context=context,

@@ -13,6 +13,7 @@ from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.locate import open_gguf
 from ggtools.formats.projector import is_projector
+from ggtools.model.pooling import Embedder
 from ggtools.ops.adapters import is_adapter_file, verify_adapters
 from ggtools.ops.sources import open_runnable
 from ggtools.parallel import Progress
@@ -29,6 +30,7 @@ def rank(
     lora: StrPath | None = None,
     base: StrPath | None = None,
     family: str | None = None,
+    task: str | None = None,
     plot: StrPath | None = None,
     force: bool = False,
     threads: int | None = None,
@@ -44,6 +46,7 @@ def rank(
         lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
         base: The base model, if `source` is an adapter that names another, or none.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
+        task: "embed" or "rerank", where the folder does not say what the model is for.
         plot: Where to draw size against KL divergence, and error by layer: PNG, SVG or PDF.
         force: Replace the plot if it exists.
         threads: How many threads work. By default, one for each core that the process may use.
@@ -69,11 +72,13 @@ def rank(
     adapters = {str(file): file for file in files if is_adapter_file(file)}
     projectors = {str(file): file for file in files if is_projector(open_gguf(file))}
     named = {str(file): file for file in files if str(file) not in adapters | projectors}
-    opened = open_runnable(source, lora, family)
+    opened = open_runnable(source, lora, family, task=task)
+    if picture and isinstance(opened.network, Embedder):
+        raise GGToolsError("--plot draws KL divergence, so it needs a language model")
     how: dict[str, Any] = {"text": text, "tokens": tokens, "threads": threads, "progress": progress}
     reports = verify_adapters(opened, adapters, family, **how) if adapters else []
     reports += verify_opened(opened, named, **how)
-    reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.kl, nan=math.inf)))
+    reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.error, nan=math.inf)))
     if projectors:
         from ggtools.checks.projector import verify_projectors  # Most models see no images.
 
@@ -94,6 +99,7 @@ def verify(
     lora: StrPath | None = None,
     base: StrPath | None = None,
     family: str | None = None,
+    task: str | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -107,13 +113,14 @@ def verify(
         lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
         base: The base model, if `source` is an adapter that names another, or none.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
+        task: "embed" or "rerank", where the folder does not say what the model is for.
         threads: How many threads work. By default, one for each core that the process may use.
         progress: Called, from any thread, with a stage's name, the work done and its total.
 
     Returns:
         A report, whether or not the file is `ok`: its `faults`, the `limits` that no GGUF could
         avoid, the `first_bad_layer`, the `proof` of its weights, and the measured `agreement`,
-        whose KL divergence is also `kl`.
+        whose KL divergence is also `kl`. An embedder has `vectors` instead, a reranker `scores`.
 
     Example:
         >>> report = ggtools.verify("samples/mini-llama", "mini.gguf")
@@ -128,6 +135,7 @@ def verify(
         lora=lora,
         base=base,
         family=family,
+        task=task,
         threads=threads,
         progress=progress,
     )[0]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 from ggtools.source.rope import RopeSettings, read_rope
 from ggtools.source.settings import Settings
+from ggtools.source.task import SCORE, Task
 from ggtools.source.tokenizer_classes import TokenizerClasses
 
 FULL = "full_attention"
@@ -18,6 +19,7 @@ MAX_LAYERS = 512  # LLAMA_MAX_LAYERS in llama.cpp's src/llama-hparams.h.
 MAX_EXPERTS = 1024
 MAX_VOCABULARY = 1 << 21
 MAX_HEAD_SIZE = 1 << 16
+MAX_LABELS = 1 << 16
 
 # Names in transformers' activations.py that stand for the same function.
 _ACTIVATIONS = {
@@ -98,8 +100,15 @@ class Config(Settings):
     norm_offset: ClassVar[float] = 0.0
     """Added to a norm's stored weight."""
     tokenizer_classes: ClassVar[TokenizerClasses] = TokenizerClasses()
+    is_encoder: ClassVar[bool] = False
+    rerank_answers: ClassVar[tuple[str, ...]] = ()
+    """The words for yes and no, in a family whose language models are trained to rerank."""
 
     untied_by_adapter = False
+    asked_task: str | None = None
+    """What the user says that the model is for: "embed" or "rerank"."""
+    drops_head = False
+    """Whether the model has an output matrix of its own that its task never reads."""
 
     def __init__(
         self,
@@ -127,6 +136,8 @@ class Config(Settings):
             raise self.error("vocab_size", f"but the limit is {MAX_VOCABULARY}")
         if self.num_layers > MAX_LAYERS:
             raise self.error("num_hidden_layers", f"but llama.cpp's limit is {MAX_LAYERS}")
+        self.task = self.stated_task()
+        """None for a language model. `purpose.settle_task` adds what the folder says."""
 
     def _respelled(self, values: Mapping[str, Any]) -> dict[str, Any]:
         stated = dict(values)
@@ -142,7 +153,35 @@ class Config(Settings):
 
     def with_vocab_size(self, size: int) -> Self:
         values = self.stated | {"vocab_size": size}
-        return type(self)(values, self.outer, self.wrapper, self.is_assumed)
+        resized = type(self)(values, self.outer, self.wrapper, self.is_assumed)
+        resized.take_up(self.task)
+        return resized
+
+    # The task
+
+    def _labels(self) -> tuple[str, ...]:
+        names = self.outer.section("id2label").values
+        count = len(names) or self.outer.count("num_labels", 2)
+        if count > MAX_LABELS:
+            raise self.outer.error("num_labels", f"but the limit is {MAX_LABELS}")
+        return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+
+    def stated_task(self) -> Task | None:
+        """As far as config.json tells."""
+        classes = self.outer.items("architectures", str)
+        if any(name.endswith("ForSequenceClassification") for name in classes):
+            return Task("rank", self._labels())
+        return None
+
+    def take_up(self, task: Task | None) -> None:
+        self.task = task
+        if task and not task.answers and not self.tied:
+            self.drops_head = True
+            self.tied = True
+
+    @property
+    def ranks(self) -> bool:
+        return self.task is not None and self.task.ranks
 
     # Sizes
 
@@ -266,6 +305,18 @@ class Config(Settings):
         return self.rope_of(self.layer_types[layer], self.head_size(layer))
 
     # Tensors
+
+    def plain_name(self, bare: str) -> str | None:
+        """For a name less its usual prefixes. None if the model's task never reads the tensor."""
+        if bare.startswith("lm_head."):
+            return None if self.drops_head else bare
+        if bare == SCORE and self.task:
+            return bare if self.ranks else None
+        return self.root + bare
+
+    def saved_name(self, name: str) -> str:
+        """What transformers calls a tensor of this plain name, in the class for the task."""
+        return name
 
     def has_bias(self, name: str) -> bool:
         """Whether the model has this bias of a layer's projection."""

@@ -6,6 +6,7 @@ from ggtools.source.config import Config
 
 _WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIXES = re.compile(r"^((module|base_model|language_model|text_model|model|transformer)\.)+")
+_UNREAD = "unread."
 _BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.attn\.(masked_)?bias$")
 _OTHER_PARTS = re.compile(
     r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
@@ -19,12 +20,12 @@ def canonical(name: str, config: Config) -> str:
     bare = bare.replace("vision_tower.vision_model.", "vision_tower.")  # As in transformers 5.
     for new, released in config.renamed_modules.items():
         bare = bare.replace(f".{new}.", f".{released}.")
-    return bare if bare.startswith("lm_head.") else config.root + bare
+    return config.plain_name(bare) or _UNREAD + bare
 
 
 def is_buffer(name: str) -> bool:
-    """Whether a tensor is derived from the settings, and was saved by accident."""
-    return _BUFFERS.search(name) is not None
+    """Whether a tensor is derived from the settings, or of no use to the model's task."""
+    return name.startswith(_UNREAD) or _BUFFERS.search(name) is not None
 
 
 def other_part(name: str) -> str | None:

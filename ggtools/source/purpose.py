@@ -1,27 +1,19 @@
 """Signs that a folder holds more than the language model that its `model_type` names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ggtools.errors import GGToolsError, listing
+from ggtools.errors import GGToolsError
 from ggtools.formats.folder import Folder
-from ggtools.jsontext import parse_json
+from ggtools.source import modules
 from ggtools.source.config import Config, class_stem
 from ggtools.source.settings import Settings
+from ggtools.source.task import Task
 
-MODULES = "modules.json"
+TASKS = ("embed", "rerank")
 
 _LOADERS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
-_POOLINGS = {
-    "lasttoken": "last",
-    "mean": "mean",
-    "mean_tokens": "mean",
-    "cls": "cls",
-    "cls_token": "cls",
-}
-"""sentence-transformers' names, and llama.cpp's."""
-_WEIGHTLESS_MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
 _CLASSIFIER = re.compile(r"(model|transformer)\.(score|classifier|qa_outputs|v_head)\.")
 _RANKING_TAG = re.compile(rb"^pipeline_tag:\W*text-ranking", re.MULTILINE)
 _CARD_BYTES = 1 << 14
@@ -63,29 +55,6 @@ def _own_code(config: Config) -> list[str]:
     ]
 
 
-def _read_modules(folder: Folder) -> dict[str, str]:
-    """The class of each of sentence-transformers' modules, and its subfolder."""
-    if MODULES not in folder:
-        return {}
-    # The file holds a list, and parse_json takes only objects.
-    wrapped = f'{{"modules": {folder.open(MODULES).text()}}}'.encode()
-    listed = Settings(parse_json(wrapped, MODULES), MODULES).items("modules", dict)
-    return {str(each.get("type")).rpartition(".")[2]: str(each.get("path")) for each in listed}
-
-
-def _pooling(folder: Folder, subfolder: str) -> str:
-    """llama.cpp's name for it, or a placeholder if the folder does not say."""
-    name = f"{subfolder}/config.json"
-    stated = folder.json(name) if re.fullmatch(r"[\w-]+", subfolder) else {}
-    prefix = "pooling_mode_"
-    modes = [key.removeprefix(prefix) for key, on in stated.items() if on and prefix in key]
-    if mode := stated.get("pooling_mode"):
-        modes = list(map(str, mode)) if isinstance(mode, list) else [str(mode)]
-    if len(modes) > 1 or not set(modes) <= set(_POOLINGS):
-        raise GGToolsError(f"{name} asks for pooling by {listing(modes)}, which llama.cpp lacks")
-    return _POOLINGS[modes[0]] if modes else "TYPE"
-
-
 def _is_reranker(folder: Folder) -> bool:
     """Nothing but its name or its model card tells Qwen3-Reranker from a chat model."""
     if "rerank" in folder.title.lower():
@@ -96,30 +65,97 @@ def _is_reranker(folder: Folder) -> bool:
     return False
 
 
-def _embedder_or_reranker(folder: Folder) -> list[str]:
-    modules = _read_modules(folder)
-    if others := [kind for kind in modules if kind not in _WEIGHTLESS_MODULES]:
+def _answer_ids(config: Config, folder: Folder, scorer: modules.Module | None) -> list[int]:
+    if scorer:
+        stated = modules.settings_of(folder, scorer)
+        ids = [stated.count(key, least=0) for key in ("true_token_id", "false_token_id")]
+    else:
+        model = Settings(folder.json("tokenizer.json"), "tokenizer.json").section("model")
+        vocabulary = model.section("vocab").values or folder.json("vocab.json")
+        if absent := [word for word in config.rerank_answers if word not in vocabulary]:
+            raise GGToolsError(f"the tokenizer has no token {absent[0]!r} for a reranker's answer")
+        known = Settings(vocabulary, "the vocabulary")
+        ids = [known.count(word, least=0) for word in config.rerank_answers]
+    if max(ids) >= config.vocab_size:
+        raise config.error("vocab_size", f"but the reranker answers with token {max(ids)}")
+    return ids
+
+
+def _reranker(config: Config, folder: Folder, scorer: modules.Module | None) -> Task:
+    """A language model that answers yes or no."""
+    if not config.rerank_answers:
         raise GGToolsError(
-            f"{MODULES} in {folder} lists {listing(others)}, which cannot be converted, and "
-            "without which the model gives other results"
+            f"this {config.model_type} model has no classifier's head, so it cannot rerank"
         )
-    if "Pooling" in modules:
-        return [
-            f"{MODULES} makes this an embedding model, but its pooling and prompts are left out: "
-            f"run llama.cpp with --embeddings --pooling {_pooling(folder, modules['Pooling'])}"
-        ]
-    return [_RERANKER] if "LogitScore" in modules or _is_reranker(folder) else []
+    return Task("rank", config.rerank_answers, tuple(_answer_ids(config, folder, scorer)))
+
+
+def _task(config: Config, folders: Sequence[Folder], notes: list[str]) -> Task | None:
+    """An adapter's folder comes last, and its modules replace the base's."""
+    asked = config.asked_task
+    folder = next((each for each in reversed(folders) if modules.MODULES in each), folders[0])
+    listed = modules.read_modules(folder)
+    if any(module.kind == "Pooling" for module in listed):
+        if asked == "rerank":
+            raise GGToolsError(f"{modules.MODULES} makes this an embedding model, not a reranker")
+        return modules.read_embedder(folder, listed, config.context_length, notes)
+    if asked == "embed":  # As sentence-transformers takes a folder that lists no modules.
+        is_two_way = config.is_encoder or config.bidirectional_key
+        return Task("mean" if is_two_way else "last", is_guessed=True)
+    stated = config.stated_task()
+    if stated and (stated.ranks or not asked):
+        return stated
+    scorer = next((module for module in listed if module.kind == "LogitScore"), None)
+    if not (asked or scorer or any(map(_is_reranker, folders))):
+        return None
+    if asked or config.rerank_answers:
+        return _reranker(config, folder if scorer else folders[0], scorer)
+    notes.append(_RERANKER)
+    return None
+
+
+def _describe(task: Task) -> str:
+    if not task.ranks:
+        reason = ", though the folder names no pooling" if task.is_guessed else ""
+        return f"an embedding model: the file sets --pooling {task.pooling}{reason}"
+    if task.answers or len(task.labels) == 1:
+        return "a reranker: run llama.cpp with --rerank"
+    return (
+        f"a classifier with {len(task.labels)} labels: llama.cpp's --rerank gives only the score "
+        f"of the first, {task.labels[0]!r}"
+    )
+
+
+def ask(config: Config, task: str | None) -> Config:
+    """Record the user's --task."""
+    if task is not None:
+        config.asked_task = task.strip().lower()
+        if config.asked_task not in TASKS:
+            raise GGToolsError(f"unknown task {task!r}; use {' or '.join(TASKS)}")
+    return config
+
+
+def refuse_task_for_file(file: object, task: str | None) -> None:
+    if task is not None:
+        raise GGToolsError(f"{file} states its own pooling; --task needs a model's folder")
+
+
+def settle_task(config: Config, folders: Sequence[Folder]) -> list[str]:
+    """Gives the config its task, and returns notes on it."""
+    notes: list[str] = []
+    config.take_up(_task(config, folders, notes))
+    return [_describe(config.task), *notes] if config.task else notes
 
 
 def review(config: Config, folders: Iterable[Folder]) -> list[str]:
-    """Refuses what would give other results unnoticed, and returns notes on the rest."""
-    notes = [note for folder in folders for note in _embedder_or_reranker(folder)]
-    return (assumption(config) or _own_code(config)) + list(dict.fromkeys(notes))
+    """Settles the task, refuses what would give other results unnoticed, and notes the rest."""
+    notes = settle_task(config, list(folders))
+    return (assumption(config) or _own_code(config)) + notes
 
 
 def refuse_classifier(names: Iterable[str]) -> None:
     if found := next(filter(_CLASSIFIER.match, names), None):
         raise GGToolsError(
             f"the weights hold {found.partition('.')[2]}, the head of a classifier, reranker or "
-            "reward model; only language models can be converted"
+            "reward model, but config.json names no class for sequence classification"
         )

@@ -9,7 +9,17 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import click
 import llvmlite.binding
 
-from tests.benchmark import adapters, calibration, low_bits, quality, scale, speed, tools, vision
+from tests.benchmark import (
+    adapters,
+    calibration,
+    embedders,
+    low_bits,
+    quality,
+    scale,
+    speed,
+    tools,
+    vision,
+)
 from tests.benchmark.harness import Bench
 from tests.support.places import ROOT
 
@@ -21,6 +31,7 @@ SECTIONS = {
         speed.small_models,
         speed.reading,
         vision.vision,
+        embedders.embedders,
         tools.tools,
         adapters.adapters,
         scale.families,

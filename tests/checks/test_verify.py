@@ -206,8 +206,8 @@ def test_a_file_that_fails_never_gets_its_name(sample, out, monkeypatch):
 
 
 def test_a_file_without_a_tokenizer_verifies_whatever_the_sources_is(sample, out):
-    change_json(sample / "tokenizer.json", lambda t: t["model"].update(type="Unigram"))
-    assert_refused(cli("convert", sample, out), "Unigram")
+    change_json(sample / "tokenizer.json", lambda t: t["model"].update(type="WordLevel"))
+    assert_refused(cli("convert", sample, out), "WordLevel")
     assert "no tokenizer" in cli("convert", sample, out, "--no-tokenizer", "--verify").out
 
 

@@ -19,6 +19,7 @@ from ggtools.formats.header import type_name
 from ggtools.formats.key_types import MODEL_KEYS
 from ggtools.source.loading import open_folder
 from ggtools.tensors import InMemory
+from tests.embedders.support import SETTINGS as EMBEDDERS
 from tests.support import oracles
 from tests.support.families import CASES
 from tests.support.logits import TEXT, assert_close, our_logits
@@ -60,9 +61,10 @@ def test_every_family_has_its_statements_a_case_and_a_row_in_the_manual():
     assert sorted(each.model_type for each in converters) == types
     assert sorted(each.model_type for each in families.registered("source", Decoder)) == types
     graphs = [each.architecture for each in families.registered("runtime", Graph)]
-    assert sorted(graphs) == sorted({each.architecture for each in converters})
+    variants = [variant for each in converters for variant in each.variants()]
+    assert sorted(graphs) == sorted({each.architecture for each in converters + variants})
     seeing = {case.text["model_type"] for case in VISION_CASES.values()}
-    assert {model_type for model_type, _ in CASES.values()} | seeing == set(types)
+    assert {model_type for model_type, _ in CASES.values()} | seeing | set(EMBEDDERS) == set(types)
     manual = (ROOT / "docs" / "models.md").read_text("utf-8")
     assert all(f"`{name.removesuffix('_text')}`" in manual for name in types)
 

@@ -66,7 +66,7 @@ def shard(folder):
 
 INEXPRESSIBLE = [
     ("llama", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-    ("llama", {"model_type": "bert"}, 'model_type is "bert"'),
+    ("llama", {"model_type": "mpnet"}, 'model_type is "mpnet"'),
     ("llama", {"architectures": ["MyOwnForCausalLM"]}, "MyOwnForCausalLM"),
     ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
     ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3"),

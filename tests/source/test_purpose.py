@@ -54,7 +54,7 @@ def test_an_embedder_is_told_its_pooling(sample, out, pooling, name):
 @pytest.mark.parametrize(
     ("kinds", "pooling", "words"),
     [
-        (("Pooling", "Dense"), {"pooling_mode": "mean"}, "Dense"),
+        (("Pooling", "LayerNorm"), {"pooling_mode": "mean"}, "LayerNorm"),
         (("Pooling",), {"pooling_mode_weightedmean_tokens": True}, "weightedmean"),
     ],
 )

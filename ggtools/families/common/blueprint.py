@@ -36,8 +36,15 @@ class Blueprint:
         """Add a key under the architecture's prefix, in the type that llama.cpp demands."""
         self.keys[f"{self.architecture}.{key}"] = model_value(key, value)
 
-    def add(self, source: str, target: str, shape: Shape, transform: Transform = SAME) -> None:
-        self.rules.append(Rule(source, target, shape, transform))
+    def add(
+        self,
+        source: str,
+        target: str,
+        shape: Shape,
+        transform: Transform = SAME,
+        stored_shape: Shape | None = None,
+    ) -> None:
+        self.rules.append(Rule(source, target, shape, transform, stored_shape))
 
     def refusal(self, key: str, needed: str) -> GGToolsError:
         return self.config.error(key, f"but llama.cpp's {self.architecture} {needed}")
@@ -57,7 +64,8 @@ class Blueprint:
 
     def assemble(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
         """The GGUF tensors. Each source tensor must be used, and have its expected shape."""
-        pool = Pool(source)
+        task = self.config.task
+        pool = Pool({**source, **task.tensors} if task else source)
         gathered = {rule.target: rule.gather(pool) for rule in self.rules}
         problems = []
         if pool.missing:

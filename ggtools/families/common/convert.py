@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ggtools import families
+from ggtools.errors import GGToolsError
+from ggtools.families.common import pooled
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.families.common.layer import PRE_NORMS, Layer
 from ggtools.families.common.rope import RopeSupport, add_rope, restore_scaling
@@ -14,6 +16,7 @@ from ggtools.families.common.rules import SAME, Transform
 from ggtools.formats.header import Header
 from ggtools.source.config import FULL, SLIDING, Config
 from ggtools.source.loading import HEAD
+from ggtools.source.task import Task
 
 
 class Converter(Blueprint):
@@ -32,6 +35,11 @@ class Converter(Blueprint):
     """If not, the context is capped to the source's sliding window."""
     requires_head: ClassVar[bool] = False
     """Whether a tied head must be written out."""
+    is_causal: ClassVar[bool] = True
+    loads_dense: ClassVar[bool] = False
+    """Whether one linear module may follow the pooling."""
+    rerank_template: ClassVar[str] = ""
+    """The prompt of the family's rerankers, if llama.cpp loads a decoder's classifier."""
 
     def __init__(self, config: Config, has_head: bool) -> None:
         super().__init__(config, has_head)
@@ -40,13 +48,25 @@ class Converter(Blueprint):
         self.add_ends()
         for index in range(config.num_layers):
             self.add_layer(Layer(self, index, self.layers_name))
+        if config.task:
+            self.add_task(config.task)
+
+    @classmethod
+    def variants(cls) -> tuple[type["Converter"], ...]:
+        """Converters of the same model_type to other architectures."""
+        return ()
+
+    @classmethod
+    def takes(cls, config: Config) -> bool:
+        """Whether, as a variant, it is the one for these settings."""
+        return False
 
     # Settings to keys
 
     def check(self) -> None:
         if self.config.activation != self.activation:
             raise self.refusal("hidden_act", f"always uses {self.activation}")
-        if key := self.config.bidirectional_key:
+        if self.is_causal and (key := self.config.bidirectional_key):
             raise self.refusal(key, "is always causal")
 
     def feed_forward_length(self) -> int | list[int]:
@@ -128,6 +148,33 @@ class Converter(Blueprint):
     def add_feed_forward(self, layer: Layer) -> None:
         layer.feed_forward()
 
+    # Embedders and rerankers
+
+    def add_task(self, task: Task) -> None:
+        pooled.set_pooling(self, task.pooling)
+        if task.ranks:
+            self.add_classifier(task)
+        if task.dense_sizes:
+            self.add_dense(task)
+
+    def add_classifier(self, task: Task) -> None:
+        if not self.rerank_template:
+            raise GGToolsError(
+                f"this is a classifier, reranker or reward model, but such a head cannot "
+                f"be converted for llama.cpp's {self.architecture}"
+            )
+        pooled.add_softmax_classifier(self, task, self.rerank_template)
+
+    def add_dense(self, task: Task) -> None:
+        if len(task.dense_sizes) > self.loads_dense:
+            most = "only one" if self.loads_dense else "none"
+            raise GGToolsError(
+                f"modules.json lists Dense modules, of which llama.cpp's {self.architecture} loads "
+                f"{most}; without them the model gives other vectors"
+            )
+        self.set_key("embedding_length_out", task.dense_sizes[0])
+        pooled.add_dense_modules(self, task, with_bias=True)
+
     # The way back. The rules run both ways, so only the keys need one.
 
     @classmethod
@@ -190,9 +237,11 @@ def restore_sizes(header: Header) -> dict[str, Any]:
 def blueprint_of(config: Config, has_head: bool) -> Blueprint:
     converter = families.find("convert", Converter, config.model_type)
     assert converter, f"no convert.py has the model_type {config.model_type}"
-    return converter(config, has_head)
+    fitting = (each for each in converter.variants() if each.takes(config))
+    return next(fitting, converter)(config, has_head)
 
 
 def converters_of(architecture: str) -> Iterator[type[Converter]]:
     known = families.registered("convert", Converter, architecture)
-    return (each for each in known if each.architecture == architecture)
+    every = (each for converter in known for each in (converter, *converter.variants()))
+    return (each for each in every if each.architecture == architecture)

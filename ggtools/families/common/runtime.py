@@ -6,7 +6,7 @@ src/models/, src/llama-model.cpp and src/llama-graph.cpp, never from our convert
 
 import math
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -16,11 +16,15 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.families.common import runtime_keys
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import Header, UnloadableError
+from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
 from ggtools.model.network import NO_WINDOW, LanguageHead, Model, TokenInputs
 from ggtools.model.parts import Experts, FeedForward, Linear, Norm, Part, Residual, chain
 from ggtools.model.run import Weight
 from ggtools.tensors import Shape
+
+if TYPE_CHECKING:
+    from ggtools.model.pooling import PooledHead, TextNetwork
 
 _ALWAYS_LOAD_BIAS = ("attn_q", "attn_k", "attn_v", "attn_qkv")  # create_tensor_qkv
 
@@ -50,6 +54,12 @@ class Graph:
     """Whether expert_count turns every feed-forward layer into experts of its size."""
     loads_rope_factors: ClassVar[bool] = False
     loads_draft_layers: ClassVar[bool] = False
+    loads_dense: ClassVar[bool] = False
+    """Whether dense_2 may follow the pooling."""
+    loads_classifier: ClassVar[bool] = False
+    """Whether it loads cls.output, and takes the softmax of that."""
+    always_pools: ClassVar[bool] = False
+    """Whether it gives no logits."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -294,9 +304,60 @@ class Graph:
         head = self.head()
         layers = tuple(self.layer(f"blk.{i}", i) for i in range(self.header.layers))
         caveats = frozenset() if self.has_window else frozenset({NO_WINDOW})
+        return Model(inputs, layers, head, self.context_length, caveats, self.all_departures())
+
+    def all_departures(self) -> frozenset[str]:
         common = runtime_keys.departures(self.header, self.has_experts, self.own_sliding_sizes)
-        departures = frozenset(common | self.departures)
-        return Model(inputs, layers, head, self.context_length, caveats, departures)
+        unmodelled = set() if self.pools else runtime_keys.pooling_departures(self.header)
+        return frozenset(common | unmodelled | self.departures)
+
+    # Embedders and rerankers: build_pooling and build_dense_out in src/llama-graph.cpp
+
+    @property
+    def pools(self) -> bool:
+        return self.always_pools or self.header.count("pooling_type", 0) != 0
+
+    def label_count(self) -> int:
+        return len(self.header.items("classifier.output_labels", default=[])) or 1
+
+    def classifier_pooling(self) -> int:
+        return self.header.count("classifier.pooling_type", 0)
+
+    def classifier_steps(self) -> list[Part | None]:
+        if not (self.loads_classifier and "cls.output.weight" in self):
+            return []
+        return [Linear(self.weight("cls.output.weight", self.label_count(), self.n_embd))]
+
+    def dense_steps(self) -> list[Part]:
+        size = self.header.count("embedding_length_out", 0) or self.n_embd
+        if not (self.loads_dense and "dense_2.weight" in self):
+            self.expect("embedding_length_out", size == self.n_embd)
+            return []
+        bias = self.vector("dense_2.bias", size) if "dense_2.bias" in self else None
+        return [Linear(self.weight("dense_2.weight", size, self.n_embd), bias)]
+
+    def pooled_head(self, final_norm: Norm | None) -> "PooledHead":
+        from ggtools.model.pooling import PooledHead
+
+        if (number := self.header.count("pooling_type", 0)) >= len(POOLING_TYPES):
+            raise self.header.error("pooling_type", f"is {number}, which llama.cpp does not know")
+        classifier = self.classifier_steps()  # It is loaded whatever the pooling.
+        dense = self.dense_steps()
+        if POOLING_TYPES[number] != "rank":
+            return PooledHead(final_norm, POOLING_TYPES[number], chain(*dense))
+        pooling = "last" if self.is_causal(0) else "cls"
+        if self.classifier_pooling() == POOLING_TYPES.index("mean"):
+            pooling = "mean"
+        steps = chain(*classifier, *dense)
+        return PooledHead(
+            final_norm, pooling, steps, gives_scores=True, applies_softmax=self.loads_classifier
+        )
+
+    def network(self) -> "TextNetwork":
+        model = self.model()
+        if not self.pools:
+            return model
+        return self.pooled_head(model.head.final_norm).on_body_of(model)
 
     def check_all_used(self) -> None:
         unused = self.header.without_drafts(self.unused) if self.loads_draft_layers else self.unused
@@ -304,7 +365,7 @@ class Graph:
             raise UnloadableError(f"{self.architecture} does not use {listing(unused)}")
 
 
-def build_from_gguf(checkpoint: Checkpoint) -> Model:
+def build_from_gguf(checkpoint: Checkpoint) -> "TextNetwork":
     """Raises UnloadableError for whatever would stop llama.cpp loading the file."""
     header = Header(checkpoint)
     found = families.find("runtime", Graph, header.architecture)
@@ -315,6 +376,6 @@ def build_from_gguf(checkpoint: Checkpoint) -> Model:
             f"run. Known: {known}"
         )
     graph = found(header)
-    model = graph.model()
+    model = graph.network()
     graph.check_all_used()
     return model

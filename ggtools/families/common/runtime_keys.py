@@ -24,7 +24,7 @@ _ALWAYS_READ = (
     "attention.causal",
 )
 _SAME_IN_SLIDING_LAYERS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-_HEADS = ("classifier.activation", "classifier.output_labels", "decision.labels")
+_HEADS = ("classifier.activation", "classifier.output_labels")
 _WEIGHT_CHANGES = ("prism.hadamard.", "general.tensor_extra.")
 
 
@@ -45,15 +45,14 @@ def check_types(header: Header) -> None:
 def _departing_keys(header: Header, has_experts: bool, own_sliding_sizes: bool) -> Iterator[str]:
     width = header.count("embedding_length")
     usual = {
-        "pooling_type": header.count("pooling_type", 0) == 0,
         "classifier_free_guidance": not header.flag("classifier_free_guidance", False),
-        "embedding_length_out": header.count("embedding_length_out", 0) in (0, width),
         "expert_count": has_experts or not header.count("expert_count", 0),
         "expert_group_count": header.count("expert_group_count", 0) <= int(has_experts),
         "rope.section_order": header.text("rope.section_order", "tyxz") == "tyxz",
     }
     yield from (key for key, is_usual in usual.items() if not is_usual)
-    yield from (key for key in _HEADS if key in header)
+    if "decision.labels" in header:
+        yield "decision.labels"
     if own_sliding_sizes:
         return
     head_size = header.count(
@@ -70,6 +69,14 @@ def describe(header: Header, key: str) -> str:
     return (
         f"key {key} is {value}, which changes what llama.cpp does; the source has no such setting"
     )
+
+
+def pooling_departures(header: Header) -> set[str]:
+    """For a language model: keys that are modelled only in embedders and rerankers."""
+    keys = [key for key in _HEADS if key in header]
+    if header.count("embedding_length_out", 0) not in (0, header.count("embedding_length")):
+        keys.append("embedding_length_out")
+    return {describe(header, header.full_key(key)) for key in keys}
 
 
 def departures(header: Header, has_experts: bool, own_sliding_sizes: bool) -> set[str]:

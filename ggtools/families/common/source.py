@@ -4,7 +4,10 @@ It follows models/llama/modeling_llama.py, and reads config.json and the source'
 """
 
 from dataclasses import replace
-from typing import ClassVar
+from itertools import pairwise
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
 
 from ggtools import families
 from ggtools.errors import GGToolsError, listing
@@ -24,7 +27,11 @@ from ggtools.model.run import Weight
 from ggtools.source.config import Config
 from ggtools.source.loading import HEAD
 from ggtools.source.rope import RopeSettings
-from ggtools.tensors import Stacked, Tensor, shifted
+from ggtools.source.task import SCORE, Task, dense_name
+from ggtools.tensors import InMemory, Stacked, Tensor, shifted, widened
+
+if TYPE_CHECKING:
+    from ggtools.model.pooling import PooledHead, TextNetwork
 
 
 def _yarn(rope: RopeSettings) -> Rope:
@@ -46,7 +53,7 @@ class Decoder:
 
     def __init__(self, config: Config, tensors: dict[str, Tensor]) -> None:
         self.config = config
-        self.tensors = tensors
+        self.tensors = {**tensors, **config.task.tensors} if config.task else tensors
         self.unused = dict.fromkeys(tensors)
         self.hidden_size = config.hidden_size
         self.caveats: set[str] = set()
@@ -206,6 +213,39 @@ class Decoder:
         layers = tuple(self.layer(f"{self.layers_name}.{i}", i) for i in range(config.num_layers))
         return Model(inputs, layers, self.head(), config.context_length, frozenset(self.caveats))
 
+    # Embedders and rerankers
+
+    def classifier(self, task: Task, final_norm: Norm | None) -> "PooledHead":
+        """Gives chances. A lone logit is set against zero, which makes the softmax a sigmoid."""
+        from ggtools.model.pooling import PooledHead
+
+        if task.answers:
+            head = self.head().output.weight
+            rows = [head.tensor.part(index, index + 1) for index in task.answers]
+        else:
+            head = self.weight(SCORE, len(task.labels), self.hidden_size)
+            rows = [head.tensor]
+        if len(task.labels) == 1:
+            rows = [widened(head.tensor), InMemory.of(np.zeros(head.tensor.shape, np.float32))]
+        matrix = Stacked(rows, (2, self.hidden_size)) if len(rows) > 1 else rows[0]
+        steps = chain(Linear(Weight(head.name, matrix)))
+        return PooledHead(final_norm, "last", steps, gives_scores=True, applies_softmax=True)
+
+    def pooled_head(self, task: Task, final_norm: Norm | None) -> "PooledHead":
+        from ggtools.model.pooling import PooledHead
+
+        if task.ranks:
+            return self.classifier(task, final_norm)
+        sizes = pairwise((self.hidden_size, *task.dense_sizes))
+        dense = (self.linear(dense_name(i), out, size) for i, (size, out) in enumerate(sizes))
+        return PooledHead(final_norm, task.pooling, chain(*dense))
+
+    def network(self) -> "TextNetwork":
+        model = self.model()
+        if (task := self.config.task) is None:
+            return model
+        return self.pooled_head(task, model.head.final_norm).on_body_of(model)
+
 
 def decoder_of(config: Config, tensors: dict[str, Tensor]) -> Decoder:
     decoder = families.find("source", Decoder, config.model_type)
@@ -213,9 +253,9 @@ def decoder_of(config: Config, tensors: dict[str, Tensor]) -> Decoder:
     return decoder(config, tensors)
 
 
-def build_from_source(config: Config, tensors: dict[str, Tensor]) -> Model:
+def build_from_source(config: Config, tensors: dict[str, Tensor]) -> "TextNetwork":
     decoder = decoder_of(config, tensors)
-    model = decoder.model()
+    model = decoder.network()
     # transformers passes over spare tensors, but code that was never read may use them.
     if config.is_assumed and decoder.unused:
         raise GGToolsError(f"{config.model_type} has no use for {listing(decoder.unused)}")

@@ -3,12 +3,14 @@
 from typing import Any, ClassVar
 
 from ggtools.errors import GGToolsError
+from ggtools.families.common import pooled
 from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import POST_NORMS, Layer
 from ggtools.families.common.rope import FREQUENCIES, RopeSupport
 from ggtools.families.common.rules import PLUS_ONE, SAME
 from ggtools.formats.header import Header
-from ggtools.source.config import FULL, SLIDING, periodic_layer_types
+from ggtools.source.config import FULL, SLIDING, Config, periodic_layer_types
+from ggtools.source.task import Task
 from ggtools.tensors import InMemory
 
 _SANDWICH_NORMS = {
@@ -115,6 +117,10 @@ class Gemma3(_Windowed):
     usual_period = 6
     usual_window = 0
 
+    @classmethod
+    def variants(cls) -> tuple[type[Converter], ...]:
+        return (EmbeddingGemma,) if cls is Gemma3 else ()
+
     def add_keys(self) -> None:
         super().add_keys()
         config = self.config
@@ -141,6 +147,40 @@ class Gemma3(_Windowed):
             "final_logit_softcapping": header.real("final_logit_softcapping", 0) or None,
             "rope_local_base_freq": header.real("rope.freq_base_swa", 1e4),
         }
+
+
+class EmbeddingGemma(Gemma3):
+    """Gemma 3 that attends both ways (src/models/gemma-embedding.cpp)."""
+
+    architecture = "gemma-embedding"
+    layers_of_27b = 0
+    is_causal = False
+
+    @classmethod
+    def takes(cls, config: Config) -> bool:
+        return config.task is not None and config.flag("use_bidirectional_attention")
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        self.set_key("attention.causal", False)
+
+    def add_dense(self, task: Task) -> None:
+        width = self.config.hidden_size
+        has_bias = any(name.endswith(".bias") for name in task.tensors)
+        if has_bias or task.dense_sizes[1:] != (width,):
+            raise GGToolsError(
+                f"llama.cpp's {self.architecture} needs two Dense modules without biases, which "
+                f"end at the model's width of {width}"
+            )
+        self.set_key("dense_2_feat_in", width)
+        self.set_key("dense_2_feat_out", task.dense_sizes[0])
+        self.set_key("dense_3_feat_in", task.dense_sizes[0])
+        self.set_key("dense_3_feat_out", width)
+        pooled.add_dense_modules(self, task, with_bias=False)
+
+    @classmethod
+    def restore(cls, header: Header) -> dict[str, Any]:
+        return super().restore(header) | {"use_bidirectional_attention": True}
 
 
 class Gemma4(Gemma):

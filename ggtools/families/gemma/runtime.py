@@ -1,4 +1,4 @@
-"""After gemma.cpp, gemma2.cpp, gemma3.cpp and gemma4.cpp in llama.cpp's src/models/."""
+"""After gemma.cpp, gemma2.cpp, gemma3.cpp, gemma-embedding.cpp and gemma4.cpp in src/models/."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -80,6 +80,36 @@ class Gemma3(Gemma2):
         pairs = self.rotated_pairs(layer, self.sliding_pairs_key)
         magnitude = self.header.real("rope.scaling.attn_factor", 1)
         return Rope(self.header.real("rope.freq_base_swa", 1e4), (1.0,) * pairs, magnitude)
+
+
+class GemmaEmbedding(Gemma3):
+    architecture = "gemma-embedding"
+    layers_of_27b = 0
+    always_pools = True
+
+    def is_causal(self, layer: int) -> bool:
+        return False
+
+    def attention(self, name: str, layer: int) -> Attention:
+        from ggtools.model.pooling import TwoWayAttention
+
+        window = self.patterned_window(layer, 6)
+        return TwoWayAttention.of(super().attention(name, layer), window and window // 2)
+
+    def dense_steps(self) -> list[Part]:
+        header = self.header
+        shapes = {
+            "dense_2": (header.count("dense_2_feat_out", 0), self.n_embd),
+            "dense_3": (self.n_embd, header.count("dense_3_feat_in", 0)),
+        }
+        for key in ("dense_2_feat_in", "dense_3_feat_out"):
+            if header.count(key, 0) not in (0, self.n_embd):
+                raise header.error(key, "differs from embedding_length")
+        present = {name: shape for name, shape in shapes.items() if f"{name}.weight" in self}
+        widths = {shapes["dense_2"][0], shapes["dense_3"][1]}
+        if present and (len(present) < len(shapes) or len(widths) > 1):
+            raise header.error("dense_3_feat_in", "does not fit dense_2's outputs")
+        return [self.linear(name, *shape) for name, shape in present.items()]
 
 
 class Gemma4(Gemma3):

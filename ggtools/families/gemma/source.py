@@ -53,6 +53,22 @@ class Gemma3(Gemma2):
     model_type = "gemma3_text"
     head_norms = True
 
+    @property
+    def _is_two_way(self) -> bool:
+        return self.config.task is not None and self.config.flag("use_bidirectional_attention")
+
+    def is_causal(self, layer: int) -> bool:
+        return not self._is_two_way and super().is_causal(layer)
+
+    def attention(self, name: str, layer: int) -> Attention:
+        attention = super().attention(name, layer)
+        if not self._is_two_way:
+            return attention
+        from ggtools.model.pooling import TwoWayAttention
+
+        window = self.config.window(layer)  # Gemma3TextConfig halves it.
+        return TwoWayAttention.of(attention, window and window // 2)
+
 
 class Gemma4(Gemma3):
     model_type = "gemma4_text"

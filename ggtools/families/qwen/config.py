@@ -48,6 +48,7 @@ class Qwen3Config(Qwen2Config):
     class_name = "Qwen3ForCausalLM"
     tokenizer_classes = _QWEN2_TOKENIZER
     defaults = Qwen2Config.defaults | {"head_dim": 128}
+    rerank_answers: ClassVar[tuple[str, ...]] = ("yes", "no")
 
     def has_bias(self, name: str) -> bool:
         return ".self_attn." in name and self.flag("attention_bias")
@@ -209,6 +210,7 @@ _QWEN3_VL_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 class Qwen3VLConfig(Qwen3Config):
     model_type = "qwen3_vl_text"
     class_name = "Qwen3VLTextModel"
+    rerank_answers = ()
     defaults = Qwen3Config.defaults | _QWEN3_VL_DEFAULTS
     layer_kinds = ()
 

@@ -57,6 +57,14 @@ class Qwen2(Converter):
 class Qwen3(Converter):
     model_type = "qwen3"
     architecture = "qwen3"
+    loads_dense = True
+    rerank_template = (  # As on the model card of Qwen3-Reranker, with its default instruction.
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query "
+        'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+        "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
+        "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
 
     def check(self) -> None:
         super().check()
@@ -70,6 +78,8 @@ class Qwen3(Converter):
 class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
     architecture = "qwen3moe"
+    loads_dense = False
+    rerank_template = ""
     config: Qwen3MoeConfig
 
     def check(self) -> None:
@@ -119,6 +129,8 @@ class Qwen25VL(Qwen2VL):
 class Qwen3VL(Qwen3):
     model_type = "qwen3_vl_text"
     architecture = "qwen3vl"
+    loads_dense = False
+    rerank_template = ""
 
     def add_keys(self) -> None:
         super().add_keys()
@@ -198,6 +210,8 @@ def _add_delta_net(layer: Layer) -> None:
 class Qwen35(Qwen3):
     model_type = "qwen3_5_text"
     architecture = "qwen35"
+    loads_dense = False
+    rerank_template = ""
     norm_transform = PLUS_ONE
     rope = RopeSupport(partial=True)
 

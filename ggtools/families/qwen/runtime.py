@@ -17,10 +17,14 @@ class Qwen2(Graph):
 class Qwen3(Graph):
     architecture = "qwen3"
     head_norms = True
+    loads_dense = True
+    loads_classifier = True
 
 
 class Qwen3Moe(Qwen3):
     architecture = "qwen3moe"
+    loads_dense = False
+    loads_classifier = False
 
     def feed_forward(self, name: str, layer: int) -> Part:
         return self.experts(name, layer, self.n_ff_exp(layer))
@@ -51,6 +55,7 @@ class Qwen2VL(Qwen2):
 
 class Qwen3VL(Qwen3):
     architecture = "qwen3vl"
+    loads_dense = False
 
     def attention(self, name: str, layer: int) -> Attention:
         """The released sections leave two of the slowest pairs still, which no key can mend."""
@@ -66,6 +71,8 @@ class Qwen3VLMoe(Qwen3Moe, Qwen3VL):
 
 class Qwen35(Qwen3):
     architecture = "qwen35"
+    loads_dense = False
+    loads_classifier = False
     feed_forward_norm = "post_attention_norm"
     loads_draft_layers = True
 

@@ -135,6 +135,8 @@ def _read_contents(
         owner = names.other_part(name) if config.wrapper else None
         if owner not in owners or ".original_module." in stored:
             continue
+        if match and names.is_buffer(name):  # Such as the pooler, which an embedder never runs.
+            continue
         module = own_name.removeprefix("base_model.model.").rpartition(".")[0]
         is_experts = match is not None and module.endswith(".experts")
         if not (name in weights or is_experts) or not is_float(tensor.dtype):

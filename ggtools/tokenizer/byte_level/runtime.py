@@ -81,7 +81,7 @@ class PreTokenizer(NamedTuple):
 
 _PRE_TOKENIZERS = (
     PreTokenizer("default", _DEFAULT),
-    PreTokenizer("gpt-2 phi-2 exaone4 mpt olmo jais", (_GPT2,)),
+    PreTokenizer("gpt-2 phi-2 exaone4 mpt olmo jais roberta-bpe modern-bert", (_GPT2,)),
     PreTokenizer("smollm starcoder refact command-r codeshell exaone", (_ONE_DIGIT, _GPT2)),
     PreTokenizer(
         "llama-bpe llama3 llama-v3 falcon3", (_words(_LETTER, _THREE_DIGITS),), ignore_merges=True

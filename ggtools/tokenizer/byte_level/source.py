@@ -63,6 +63,8 @@ def byte_step(*, use_regex: bool, add_prefix_space: bool = False) -> Step:
 
 
 class ByteLevelPieces(Pieces):
+    kind = "byte_level"
+
     def model_json(self, ids: dict[str, int], unknown: str | None) -> dict[str, Any]:
         return {
             "type": "BPE",

@@ -47,7 +47,9 @@ class Splitting(NamedTuple):
 
 
 SPLITTINGS = (
-    Splitting(("gpt-2", "phi-2", "exaone4", "mpt", "olmo", "jais"), (_GPT2,)),
+    Splitting(
+        ("gpt-2", "phi-2", "exaone4", "mpt", "olmo", "jais", "roberta-bpe", "modern-bert"), (_GPT2,)
+    ),
     Splitting(
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone"), (_DIGIT, _GPT2)
     ),

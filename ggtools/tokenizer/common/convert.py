@@ -55,10 +55,13 @@ class Vocabulary:
     def _list_tokens(self) -> list[str]:
         texts = self.source.texts
         tokens = [texts.get(index) or _padding(index) for index in range(self.rows)]
+        self.check_distinct(tokens)
+        return tokens
+
+    def check_distinct(self, tokens: list[str]) -> None:
         if len(set(tokens)) < self.rows:
             twice = [repr(text) for text, count in Counter(tokens).items() if count > 1]
             raise GGToolsError(f"llama.cpp needs each token once, but two ids are {listing(twice)}")
-        return tokens
 
     def _list_types(self) -> np.ndarray:
         types = np.full(self.rows, TokenType.UNUSED, np.int32)
@@ -103,6 +106,9 @@ class Restored(NamedTuple):
     """As the source spelled them."""
     adds_bos: bool
     """Whether llama.cpp does, where no key says."""
+    adds_eos: bool = False
+    end_key: str | None = None
+    """The key of a token that ends every text, whatever add_eos_token says."""
 
 
 Writer = Callable[[Vocabulary, str | None], None]

@@ -27,7 +27,10 @@ def read_strings(header: Header, key: str) -> Strings:
     return value if isinstance(value, Strings) else Strings.of(header.items(key, "STRING"))
 
 
-def read_per_token(header: Header, key: str, count: int, default: int, *types: str) -> np.ndarray:
+def read_per_token(
+    header: Header, key: str, count: int, default: int, *types: str, whole: bool = False
+) -> np.ndarray:
+    """`whole` keeps the items beyond `count`."""
     if key not in header:
         return np.full(count, default)
     values = header.checkpoint.metadata[key]
@@ -35,7 +38,7 @@ def read_per_token(header: Header, key: str, count: int, default: int, *types: s
         values = np.array(header.items(key, *types))  # Raises, naming the types.
     if len(values) < count:
         raise header.error(key, f"has {len(values)} items for {count} tokens")
-    return values[:count]
+    return values if whole else values[:count]
 
 
 class TokenizerModel(ABC):
@@ -46,6 +49,10 @@ class TokenizerModel(ABC):
     prepend_schemes: ClassVar[tuple[str, ...]] = ("never", "first")
     """The values of metaspace.prepend_scheme with which it loads."""
     always_adds_bos: ClassVar[bool] = False
+    always_ends_with: ClassVar[str | None] = None
+    """The role of a token that follows every text, whatever add_eos_token says."""
+    adds_eos_by_default: ClassVar[bool] = False
+    adds_separator_by_default: ClassVar[bool] = False
     space_prefix: bool | None = None
     """add_space_prefix, or None if the model ignores that key."""
     merges: Strings | None = None
@@ -74,6 +81,10 @@ class TokenizerModel(ABC):
     @abstractmethod
     def deciding_keys(self) -> str:
         """The keys to check when it gives the wrong ids."""
+
+    def spelling(self, token: str) -> str:
+        """How a file must spell an ordinary token of tokenizer.json."""
+        return token
 
     def check_known(self) -> None:  # noqa: B027
         """Raises UnknownSplittingError if `encode` would."""

@@ -61,12 +61,20 @@ class Pieces(ABC):
     ignore_merges: bool = False
     unknown: str | None = None
 
+    kind: ClassVar[str]
+    """The name of its folder."""
     default_bos: ClassVar[str | None] = None
     """The token that starts a text, where no file says whether one does."""
     merges_added_tokens: ClassVar[bool] = False
     """Whether merging can make an added token that is also in the base vocabulary."""
     special_tokens_may_show: ClassVar[bool] = False
     """Whether llama.cpp's converter leaves some special tokens of this kind visible."""
+    ignores_spaces: ClassVar[bool] = False
+    """Whether spaces only part words, so that none beside an added token matters."""
+
+    @property
+    def lowercases(self) -> bool:
+        return False
 
     @property
     def adds_leading_space(self) -> bool:
@@ -129,6 +137,12 @@ class SourceTokenizer:
     before: list[int] = field(default_factory=list)
     """The ids put in front of every text."""
     after: list[int] = field(default_factory=list)
+    between: list[int] = field(default_factory=list)
+    """The ids that part two texts."""
+    types_second_text: bool = False
+    """Whether the second of two texts gets a token type of its own."""
+    generates: bool = True
+    """False for an embedder or a reranker, which has no use for stops, sampling or a chat."""
     disputed_bos: bool = False
     """add_bos_token contradicts tokenizer.json. transformers 4 often obeyed it; 5 does not."""
     templates: dict[str, str] = field(default_factory=dict)

@@ -7,10 +7,19 @@ from ggtools.errors import GGToolsError
 from ggtools.formats.folder import TEMPLATES_FOLDER
 from ggtools.formats.header import Header
 from ggtools.formats.sampling import read_sampling
-from ggtools.formats.tokens import CUT_OUT, PREFIX, STOP_KEYS, SUPPRESSED, TEMPLATE, TokenType
+from ggtools.formats.tokens import (
+    CUT_OUT,
+    PREFIX,
+    STOP_KEYS,
+    SUPPRESSED,
+    TEMPLATE,
+    TYPE_COUNT,
+    TokenType,
+)
 from ggtools.source.settings import Settings
+from ggtools.tokenizer.common.convert import Restored
 from ggtools.tokenizer.common.source import MATCHING_FLAGS, AddedToken, Pieces, SourceTokenizer
-from ggtools.tokenizer.convert.kinds import READERS
+from ggtools.tokenizer.convert.kinds import reader_of
 from ggtools.tokenizer.convert.to_gguf import ROLE_KEYS
 from ggtools.tokenizer.source.encoding import tokenizer_json
 
@@ -54,7 +63,7 @@ def _added_tokens(tokens: list[str], types: list[int], kept: Settings) -> dict[i
     return added
 
 
-def _read_special_tokens(tokenizer: SourceTokenizer, header: Header, adds_bos: bool) -> None:
+def _read_special_tokens(tokenizer: SourceTokenizer, header: Header, restored: Restored) -> None:
     def stated(key: str) -> int | None:
         index = header.count(PREFIX + key, -1)
         return index if index in tokenizer.texts else None
@@ -68,10 +77,16 @@ def _read_special_tokens(tokenizer: SourceTokenizer, header: Header, adds_bos: b
     named = [index for index in map(stated, STOP_KEYS) if index is not None]
     listed = header.items(PREFIX + "eos_token_ids", "INT32", "UINT32", default=[])
     tokenizer.stops = list(dict.fromkeys(named + listed))
-    if "bos" in roles and header.flag(PREFIX + "add_bos_token", adds_bos):
+    if "bos" in roles and header.flag(PREFIX + "add_bos_token", restored.adds_bos):
         tokenizer.before = [roles["bos"]]
-    if "eos" in roles and header.flag(PREFIX + "add_eos_token", False):
+    if "eos" in roles and header.flag(PREFIX + "add_eos_token", restored.adds_eos):
         tokenizer.after = [roles["eos"]]
+    if restored.end_key and (end := stated(restored.end_key)) is not None:
+        tokenizer.after = [end]
+    if PREFIX + "seperator_token_id" in header:
+        is_doubled = header.flag(PREFIX + "add_sep_token", False) and not restored.end_key
+        tokenizer.between = tokenizer.after * (2 if is_doubled else 1)
+        tokenizer.types_second_text = header.count(TYPE_COUNT, 0) > 1 and not is_doubled
 
 
 def _templates(header: Header) -> dict[str, str]:
@@ -93,12 +108,12 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
     types = header.items(PREFIX + "token_type", "INT32", default=[TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise header.error(PREFIX + "token_type", "does not have one type for each token")
-    if model not in READERS:
+    if (reader := reader_of(model)) is None:
         raise GGToolsError(f"a tokenizer of model {model!r} cannot be written as a tokenizer.json")
-    restored = READERS[model](header, tokens, types)
+    restored = reader(header, tokens, types)
     _restore_steps(restored.pieces, kept)
     tokenizer = SourceTokenizer(restored.pieces, _added_tokens(restored.tokens, types, kept))
-    _read_special_tokens(tokenizer, header, restored.adds_bos)
+    _read_special_tokens(tokenizer, header, restored)
     tokenizer.suppressed = header.items(SUPPRESSED, "INT32", default=[])
     tokenizer.sampling = read_sampling(header.checkpoint.metadata)
     tokenizer.templates = _templates(header)
@@ -134,6 +149,8 @@ def tokenizer_files(tokenizer: SourceTokenizer, context: int) -> dict[str, str]:
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": tokenizer.texts[index] for role, index in tokenizer.roles.items()},
     }
+    if tokenizer.types_second_text:
+        config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     files = {
         "tokenizer.json": json.dumps(tokenizer_json(tokenizer), ensure_ascii=False),
         "tokenizer_config.json": json.dumps(config, indent=2, ensure_ascii=False) + "\n",

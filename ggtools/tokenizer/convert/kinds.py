@@ -1,15 +1,16 @@
-"""Each kind's conversion, both ways."""
+"""Each kind's conversion, both ways. A kind is imported only if it is needed."""
 
-from ggtools.tokenizer.byte_level import convert as byte_level
-from ggtools.tokenizer.byte_level.source import ByteLevelPieces
 from ggtools.tokenizer.common.convert import Reader, Writer
+from ggtools.tokenizer.common.kinds import modules_of_kinds
 from ggtools.tokenizer.common.source import Pieces
-from ggtools.tokenizer.sentencepiece import convert as sentencepiece
-from ggtools.tokenizer.sentencepiece.source import SentencePieces
 
-WRITERS: dict[type[Pieces], Writer] = {
-    ByteLevelPieces: byte_level.write,
-    SentencePieces: sentencepiece.write,
-}
-READERS: dict[str, Reader] = byte_level.READERS | sentencepiece.READERS
-"""By tokenizer.ggml.model."""
+
+def writer_of(pieces: Pieces) -> Writer:
+    writer: Writer = next(modules_of_kinds("convert", [pieces.kind])).write
+    return writer
+
+
+def reader_of(model: str) -> Reader | None:
+    """By tokenizer.ggml.model."""
+    readers = (module.READERS for module in modules_of_kinds("convert"))
+    return next((each[model] for each in readers if model in each), None)

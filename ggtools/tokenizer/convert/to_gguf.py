@@ -19,7 +19,7 @@ from ggtools.formats.tokens import (
 )
 from ggtools.tokenizer.common.convert import Vocabulary
 from ggtools.tokenizer.common.source import SourceTokenizer
-from ggtools.tokenizer.convert.kinds import WRITERS
+from ggtools.tokenizer.convert.kinds import writer_of
 from ggtools.tokenizer.source.reach import example, excerpt, short_texts, within_reach
 
 ROLE_KEYS = {"bos": "bos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
@@ -51,6 +51,16 @@ def _write_special_tokens(vocabulary: Vocabulary) -> None:
             vocabulary.set(ROLE_KEYS[role], np.uint32(index))
     vocabulary.set("add_bos_token", np.bool_(source.before != []))
     vocabulary.set("add_eos_token", np.bool_(source.after != []))
+    if source.after and (not source.generates or source.pieces.ignores_spaces):
+        _write_separator(vocabulary)
+
+
+def _write_separator(vocabulary: Vocabulary) -> None:
+    """llama.cpp's server parts a query from its document with EOS, and then this token."""
+    source = vocabulary.source
+    is_doubled = source.between == source.after * 2
+    vocabulary.set("seperator_token_id", np.uint32(source.after[0]))
+    vocabulary.set("add_sep_token", np.bool_(is_doubled))
 
 
 def _write_harmless_stop(vocabulary: Vocabulary) -> None:
@@ -60,7 +70,8 @@ def _write_harmless_stop(vocabulary: Vocabulary) -> None:
         raise GGToolsError(
             "the tokenizer has no EOS token; name one as eos_token in tokenizer_config.json"
         )
-    vocabulary.notes.append("the model has no stop token, so generation will not end by itself")
+    if vocabulary.source.generates:
+        vocabulary.notes.append("the model has no stop token, so generation will not end by itself")
     vocabulary.set(STOP_KEYS[0], np.uint32(spare[-1]))
 
 
@@ -91,7 +102,7 @@ def _write_stops(vocabulary: Vocabulary) -> None:
 def _write_templates(vocabulary: Vocabulary) -> None:
     keys = {template_key(name): text for name, text in vocabulary.source.templates.items()}
     vocabulary.keys |= keys
-    if TEMPLATE not in keys:
+    if TEMPLATE not in keys and vocabulary.source.generates:
         vocabulary.notes.append("the model has no chat template")
     if names := [key.removeprefix(f"{TEMPLATE}.") for key in keys if key != TEMPLATE]:
         vocabulary.keys[f"{TEMPLATE}s"] = Strings.of(names)
@@ -122,7 +133,7 @@ def _name(name: str, rstrip: set[str]) -> str:
 
 def _note_differences(vocabulary: Vocabulary, rstrip: set[str]) -> None:
     lacking = ("lstrip", "single_word") if rstrip else ("lstrip", "rstrip", "single_word")
-    for flag in lacking:
+    for flag in ("single_word",) if vocabulary.source.pieces.ignores_spaces else lacking:
         flagged = [token.content for token in vocabulary.added.values() if getattr(token, flag)]
         if flagged:
             vocabulary.differences.append(f"{flag} on {listing(flagged, 3)}")
@@ -146,7 +157,7 @@ def translate_tokenizer(
     the tokenizer fits it.
     """
     vocabulary = Vocabulary(source, rows)
-    WRITERS[type(source.pieces)](vocabulary, preferred_model)
+    writer_of(source.pieces)(vocabulary, preferred_model)
     vocabulary.set("tokens", Strings.of(vocabulary.tokens))
     vocabulary.set("token_type", vocabulary.types)
     _write_special_tokens(vocabulary)

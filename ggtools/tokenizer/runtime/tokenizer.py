@@ -12,14 +12,10 @@ from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
 from ggtools.formats.sampling import read_sampling
 from ggtools.formats.tokens import CUT_OUT, PREFIX, SUPPRESSED, TEMPLATE, TokenType
-from ggtools.tokenizer.byte_level import runtime as byte_level
+from ggtools.tokenizer.common.kinds import modules_of_kinds
 from ggtools.tokenizer.common.runtime import TokenizerModel, read_per_token, read_strings
 from ggtools.tokenizer.common.string_index import StringIndex
 from ggtools.tokenizer.runtime.special_tokens import SpecialTokens
-from ggtools.tokenizer.sentencepiece import runtime as sentencepiece
-
-MODELS = byte_level.MODELS | sentencepiece.MODELS
-"""By tokenizer.ggml.model."""
 
 _BLANKS = " \t\n\r\f\v"
 # Read for every model, so a wrong type stops the load, whether or not the model heeds them.
@@ -41,9 +37,11 @@ def has_tokenizer(header: Header) -> bool:
 
 def _model_class(header: Header) -> type[TokenizerModel]:
     name = header.text(PREFIX + "model")
-    if name not in MODELS:
-        raise GGToolsError(f"the file's tokenizer model is {name!r}, which ggtools cannot run")
-    return MODELS[name]
+    for module in modules_of_kinds("runtime"):
+        models: dict[str, type[TokenizerModel]] = module.MODELS
+        if name in models:
+            return models[name]
+    raise GGToolsError(f"the file's tokenizer model is {name!r}, which ggtools cannot run")
 
 
 def _read_tokens(header: Header) -> StringIndex:
@@ -81,7 +79,13 @@ class RuntimeTokenizer:
         self.eos = self.special.roles.get("eos", -1)
         self.stops = self.special.stops
         self.before = [self.bos] if self._adds_bos() and self.bos >= 0 else []
-        self.after = [self.eos] if header.flag(PREFIX + "add_eos_token", False) else []
+        adds_eos = header.flag(PREFIX + "add_eos_token", self.model.adds_eos_by_default)
+        separator = self.special.roles.get("seperator", -1)
+        end = [self.eos if self.eos >= 0 else separator] if adds_eos else []
+        role = self.model.always_ends_with
+        self.after = [self.special.roles.get(role, -1)] if role else end
+        self.pair_marks = end + ([separator] if self._adds_separator() else []), end
+        """What llama.cpp's server puts after a query, and after its document."""
 
         self.cut_out = self._tokens_to_cut_out()
         """The tokens that are found in a text before it is split, with their ids."""
@@ -95,6 +99,10 @@ class RuntimeTokenizer:
     def _adds_bos(self) -> bool:
         stated = self.header.flag(PREFIX + "add_bos_token", self.model.adds_bos_by_default)
         return stated or self.model.always_adds_bos
+
+    def _adds_separator(self) -> bool:
+        usual = self.model.adds_separator_by_default or self.model.pre == "roberta-bpe"
+        return self.header.flag(PREFIX + "add_sep_token", usual)
 
     def _tokens_to_cut_out(self) -> dict[str, int]:
         types = self.types.copy()

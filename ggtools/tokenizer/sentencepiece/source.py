@@ -68,6 +68,7 @@ class SentencePieces(Pieces):
     proto: bytes | None = field(default=None, repr=False)
     """tokenizer.model, if that is the source."""
 
+    kind = "sentencepiece"
     default_bos = "<s>"
     merges_added_tokens = True
     special_tokens_may_show = True  # It hides only those that it can name.

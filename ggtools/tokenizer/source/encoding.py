@@ -23,11 +23,16 @@ def _post_processor(tokenizer: SourceTokenizer) -> Step:
         sequence = {"Sequence": {"id": name, "type_id": type_id}}
         return [*marks(tokenizer.before, type_id), sequence, *marks(tokenizer.after, type_id)]
 
-    used = {tokenizer.texts[index]: index for index in (*tokenizer.before, *tokenizer.after)}
+    pair = wrapped("A", 0) + wrapped("B", 1)
+    if tokenizer.between:
+        second = wrapped("B", int(tokenizer.types_second_text))[len(tokenizer.before) :]
+        pair = wrapped("A", 0)[: len(tokenizer.before) + 1] + marks(tokenizer.between, 0) + second
+    marked = *tokenizer.before, *tokenizer.between, *tokenizer.after
+    used = {tokenizer.texts[index]: index for index in marked}
     return {
         "type": "TemplateProcessing",
         "single": wrapped("A", 0),
-        "pair": wrapped("A", 0) + wrapped("B", 1),
+        "pair": pair,
         "special_tokens": {
             text: {"id": text, "ids": [index], "tokens": [text]} for text, index in used.items()
         },
@@ -72,6 +77,7 @@ class SourceEncoder:
     def __init__(self, tokenizer: SourceTokenizer) -> None:
         self.tokenizer = tokenizer
         self.before = tokenizer.before
+        self.after = tokenizer.after
         self.chat = tokenizer.chat
         self.stops = set(tokenizer.stops)
         self.suppressed = set(tokenizer.suppressed)

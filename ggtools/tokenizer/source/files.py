@@ -1,6 +1,6 @@
 """The base vocabulary and its rules, from whichever file a folder has. This tells their kind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.folder import Folder
@@ -10,13 +10,8 @@ from ggtools.tokenizer.byte_level.source import ByteLevelPieces, from_vocab_and_
 from ggtools.tokenizer.common.source import Pieces, Step
 from ggtools.tokenizer.sentencepiece.source import SentencePieces, from_model_file
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MAX_DEPTH = 64
-_KINDS: dict[tuple[str, bool], type[Pieces]] = {
-    ("bpe", False): ByteLevelPieces,
-    ("bpe", True): SentencePieces,
-}
-"""By the type and the byte_fallback of tokenizer.json's model."""
 
 
 class NoTokenizerError(GGToolsError):
@@ -50,32 +45,64 @@ def _merges(model: Settings) -> list[str]:
         raise GGToolsError("tokenizer.json: merges must be strings or pairs of strings") from None
 
 
-def _kind(model: Settings) -> type[Pieces]:
-    model_type = model.word("type", "bpe" if model.has("merges") else "")
-    kind = _KINDS.get((model_type, model.flag("byte_fallback")))
-    if kind is None:
-        raise model.error("type", "but only BPE tokenizers are supported")
-    return kind
+def _unknown(model: Settings) -> str | None:
+    unknown = model.values.get("unk_token")
+    return unknown if isinstance(unknown, str) else None
+
+
+def _bpe(model: Settings) -> Pieces:
+    for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
+        if model.values.get(key):
+            raise model.error(key, "which llama.cpp does not support")
+    kind = SentencePieces if model.flag("byte_fallback") else ByteLevelPieces
+    return kind(
+        merges=_merges(model),
+        ids=_checked_ids(model.values.get("vocab"), "tokenizer.json"),
+        ignore_merges=model.flag("ignore_merges"),
+        unknown=_unknown(model),
+    )
+
+
+def _wordpiece(model: Settings) -> Pieces:
+    from ggtools.tokenizer.wordpiece.source import CONTINUATION, WordPieces
+
+    if model.word("continuing_subword_prefix", CONTINUATION) != CONTINUATION:
+        raise model.error("continuing_subword_prefix", f"but must be {CONTINUATION}")
+    return WordPieces(
+        _checked_ids(model.values.get("vocab"), "tokenizer.json"),
+        unknown=_unknown(model),
+        longest_word=model.count("max_input_chars_per_word", 100),
+    )
+
+
+def _unigram(model: Settings) -> Pieces:
+    from ggtools.tokenizer.unigram.source import from_model
+
+    if model.flag("byte_fallback"):
+        raise model.error("byte_fallback", "which llama.cpp's Unigram lacks")
+    return from_model(model)
+
+
+_KINDS: dict[str, tuple[str, Callable[[Settings], Pieces]]] = {
+    "bpe": ("merges", _bpe),
+    "wordpiece": ("max_input_chars_per_word", _wordpiece),
+    "unigram": ("unk_id", _unigram),
+}
+"""By the type of tokenizer.json's model: a key that tells it in old files, and its reader."""
 
 
 def _from_tokenizer_json(folder: Folder) -> Pieces:
     spec = Settings(folder.json("tokenizer.json"), "tokenizer.json")
     model = spec.section("model")
-    kind = _kind(model)
-    for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
-        if model.values.get(key):
-            raise model.error(key, "which llama.cpp does not support")
-    unknown = model.values.get("unk_token")
-    return kind(
-        merges=_merges(model),
-        ids=_checked_ids(model.values.get("vocab"), "tokenizer.json"),
-        normalizers=_steps(spec, "normalizer", "normalizers"),
-        pre_tokenizers=_steps(spec, "pre_tokenizer", "pretokenizers"),
-        post_processors=_steps(spec, "post_processor", "processors"),
-        added=spec.items("added_tokens", dict),
-        ignore_merges=model.flag("ignore_merges"),
-        unknown=unknown if isinstance(unknown, str) else None,
-    )
+    implied = next((kind for kind, (key, _) in _KINDS.items() if model.has(key)), "")
+    if (kind := model.word("type", implied)) not in _KINDS:
+        raise model.error("type", "but only BPE, WordPiece and Unigram tokenizers are supported")
+    pieces = _KINDS[kind][1](model)
+    pieces.normalizers = _steps(spec, "normalizer", "normalizers")
+    pieces.pre_tokenizers = _steps(spec, "pre_tokenizer", "pretokenizers")
+    pieces.post_processors = _steps(spec, "post_processor", "processors")
+    pieces.added = spec.items("added_tokens", dict)
+    return pieces
 
 
 def read_pieces(folder: Folder, config: Settings, classes: TokenizerClasses) -> Pieces:
@@ -87,7 +114,11 @@ def read_pieces(folder: Folder, config: Settings, classes: TokenizerClasses) -> 
     if "vocab.json" in folder and "merges.txt" in folder:
         ids = _checked_ids(folder.json("vocab.json"), "vocab.json")
         return from_vocab_and_merges(ids, folder.open("merges.txt").text(), config, classes)
+    if "vocab.txt" in folder:
+        from ggtools.tokenizer.wordpiece.source import from_vocab_file
+
+        return from_vocab_file(folder.open("vocab.txt").text(), config)
     raise NoTokenizerError(
-        f"{folder} has no tokenizer: looked for tokenizer.json, tokenizer.model, and vocab.json "
-        "with merges.txt. Use --no-tokenizer for a file that takes token ids only"
+        f"{folder} has no tokenizer: looked for tokenizer.json, tokenizer.model, vocab.txt, and "
+        "vocab.json with merges.txt. Use --no-tokenizer for a file that takes token ids only"
     )

@@ -13,12 +13,14 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.tokens import spelled_stops
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
+from ggtools.source.task import Task
 from ggtools.source.tokenizer_classes import TokenizerClasses
 from ggtools.tokenizer.common.source import MATCHING_FLAGS, AddedToken, Pieces, SourceTokenizer
 from ggtools.tokenizer.source.files import VOCABULARY_FILES, read_pieces
 from ggtools.tokenizer.source.generation import read_sampling
 from ggtools.tokenizer.source.reach import example, excerpt, short_texts
 from ggtools.tokenizer.source.templates import read_templates
+from ggtools.tokenizer.source.wrapping import read_post_processors
 
 ROLES = ("bos", "eos", "unk", "pad")
 _GENERATION = "generation_config.json"
@@ -201,19 +203,7 @@ def _wrap_by_flags(tokenizer: SourceTokenizer, config: Settings) -> None:
 
 
 def _wrap_by_post_processor(tokenizer: SourceTokenizer, config: Settings) -> None:
-    processors = tokenizer.pieces.post_processors or []
-    for step in (Settings(each, "tokenizer.json, in post_processor") for each in processors):
-        if step.word("type") == "bytelevel":
-            continue
-        if step.word("type") != "templateprocessing":
-            raise step.error("type", "which is not supported")
-        side = tokenizer.before
-        for item in (Settings(each, step.origin) for each in step.items("single", dict)):
-            if item.has("Sequence"):
-                side = tokenizer.after
-            else:
-                name = str(item.section("SpecialToken").values.get("id"))
-                side += step.section("special_tokens").section(name).items("ids", int)
+    read_post_processors(tokenizer)
     if config.flag("add_bos_token", bool(tokenizer.before)) != bool(tokenizer.before):
         tokenizer.disputed_bos = True
         tokenizer.notes.append(
@@ -248,6 +238,29 @@ def _correct_rules(tokenizer: SourceTokenizer, config: Settings, classes: Tokeni
         )
 
 
+def _fit_to_task(tokenizer: SourceTokenizer, task: Task, is_encoder: bool) -> None:
+    """Nothing is generated, so EOS is free to be the token that is put after a text."""
+    if task.lowercase and not tokenizer.pieces.lowercases:
+        raise GGToolsError(
+            "sentence_bert_config.json sets do_lower_case, which llama.cpp cannot do with this "
+            "tokenizer"
+        )
+    if not set(tokenizer.after + tokenizer.between) <= tokenizer.texts.keys():
+        raise GGToolsError("tokenizer.json's post-processor adds an id that is not a token")
+    if is_encoder and tokenizer.pieces.post_processors is None:
+        raise GGToolsError("an encoder needs tokenizer.json, to say what is put around a text")
+    joins = tokenizer.after, tokenizer.after * 2
+    if task.ranks and is_encoder and tokenizer.between not in joins:
+        raise GGToolsError(
+            f"the tokenizer parts two texts with the ids {tokenizer.between}; llama.cpp can only "
+            "use the end token, once or twice"
+        )
+    tokenizer.generates = False
+    if tokenizer.after:
+        tokenizer.stops = tokenizer.after[:1]
+        tokenizer.roles["eos"] = tokenizer.after[0]
+
+
 def read_tokenizer(
     model_folder: Folder, model: Config, adapter: Folder | None = None
 ) -> SourceTokenizer:
@@ -272,4 +285,6 @@ def read_tokenizer(
         _wrap_by_flags(tokenizer, config)
     else:
         _wrap_by_post_processor(tokenizer, config)
+    if model.task:
+        _fit_to_task(tokenizer, model.task, model.is_encoder)
     return tokenizer

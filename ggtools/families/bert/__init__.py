@@ -1,0 +1,1 @@
+"""The encoders: BERT, RoBERTa, XLM-RoBERTa, ModernBERT and nomic-bert."""

@@ -1,0 +1,1 @@
+"""Unigram: the likeliest way to cut a text into scored pieces."""

@@ -1,0 +1,1 @@
+"""WordPiece: the longest match first, word by word."""

@@ -7,6 +7,7 @@ the weights once.
 
 from dataclasses import dataclass
 
+from ggtools.quant.jit import has_feature
 from ggtools.quant.kernels.levels import build_levels
 from ggtools.quant.kernels.simd import (
     Kernel,
@@ -19,6 +20,7 @@ from ggtools.quant.kernels.simd import (
     load_float,
     maximum,
     minimum,
+    rint,
     where,
 )
 from ggtools.quant.layouts import Layout
@@ -36,7 +38,8 @@ class Effort:
     """How many of them are tried, unless the search is asked to be thorough."""
     emphasis: float = 0.15
     """Extra weight on an error, per unit of (weight / RMS)**2. Large weights tend to meet
-    large inputs, and plain least squares shrinks them."""
+    large inputs, and plain least squares shrinks them. For Q2_K to Q4_K, with measured
+    importance, none does better."""
 
 
 def _spans(*spans: float) -> tuple[tuple[float, float], ...]:
@@ -108,9 +111,9 @@ EFFORTS = {
     "Q5_0": Effort(_spans(-16, -15.1, -14.1, -15.8, -16.4, 13, -14.8, -16.8, -12.3, -15.3), 3),
     "Q4_1": Effort(_Q4, 4),
     "Q5_1": Effort(_Q5, 4),
-    "Q2_K": Effort(_Q2, 4, 0.3),
-    "Q3_K": Effort(_spans(-4.1, -3.2, -4.5, -3.8, -2.9, -5, 3.9, -4.3), 4, 0.2),
-    "Q4_K": Effort(_Q4, 6),
+    "Q2_K": Effort(_Q2, 4, 0),
+    "Q3_K": Effort(_spans(-4.1, -3.2, -4.5, -3.8, -2.9, -5, 3.9, -4.3), 8, 0),
+    "Q4_K": Effort(_Q4, 6, 0),
     "Q5_K": Effort(_Q5, 5),
     "Q6_K": Effort(_spans(-32, -31.1, -30, 29, -28, -27, 26, -25, -30.8, -32.3), 4, 2.0),
     "IQ4_NL": _IQ4,
@@ -137,6 +140,34 @@ def pull(errors: Vectors, first: int, stop: int, feedback: int, size: int, step:
     return a + b + c + d
 
 
+def _build_moments(layout: Layout, nearest: Kernel, level: Kernel) -> Kernel:
+    half = layout.group // 2
+    sign = layout.offset_sign
+    side_by_side = has_feature("avx512f")  # Other CPUs lack the registers. The sums are the same.
+
+    @inline
+    def add(sums: Vector, x: Vector, w: Vector, inverse: Vector, shift: Vector) -> Vector:
+        sq, sqq, sqx = sums
+        q = level(nearest(x * inverse + shift if sign else x * inverse))
+        wq = w * q
+        return sq + wq, sqq + wq * q, sqx + wq * x
+
+    @inline
+    def moments(x: Vectors, w: Vectors, at: int, inverse: Vector, shift: Vector) -> Vector:
+        """Round x * inverse + shift to the levels q; return the sums of w*q, w*q*q, w*q*x."""
+        low = high = floats(0), floats(0), floats(0)  # Two halves hide the FMA latency.
+        for i in range(at, at + half):
+            low = add(low, x[i], w[i], inverse, shift)
+            if side_by_side:
+                high = add(high, x[i + half], w[i + half], inverse, shift)
+        if not side_by_side:
+            for i in range(at + half, at + 2 * half):
+                high = add(high, x[i], w[i], inverse, shift)
+        return low[0] + high[0], low[1] + high[1], low[2] + high[2]
+
+    return moments
+
+
 def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel]:
     """Return `weigh`, `fit` and `snap`. Each works on x[at : at + group], weighted by w."""
     group = layout.group
@@ -144,8 +175,9 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
     (s_low, s_high) = layout.s_range
     grids = effort.grids
     emphasis = effort.emphasis
-    candidates = 4 if sign else 2
+    offsets = 2 if sign else 1
     most = len(grids)
+    top = layout.q_range[1]
     nearest, level = build_levels(layout)
 
     @inline
@@ -170,19 +202,8 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
             sx += weight * x[i]
         return low, high, sw, sx
 
-    @inline
-    def moments(x: Vectors, w: Vectors, at: int, inverse: Vector, shift: Vector) -> Vector:
-        """Round x * inverse + shift to the levels q; return the sums of w*q, w*q*q, w*q*x."""
-        sq = floats(0)
-        sqq = floats(0)
-        sqx = floats(0)
-        for i in range(at, at + group):
-            q = level(nearest(x[i] * inverse + shift if sign else x[i] * inverse))
-            wq = w[i] * q
-            sq += wq
-            sqq += wq * q
-            sqx += wq * x[i]
-        return sq, sqq, sqx
+    moments = _build_moments(layout, nearest, level)
+    unclipped_moments = _build_moments(layout, rint, level)
 
     @inline
     def error(scale: Vector, offset: Vector, sw: Vector, sx: Vector, sums: Vector) -> Vector:
@@ -211,7 +232,11 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
                 break
             span, below = grids[trial]
             inverse = per_extent * span
-            sums = moments(x, w, at, inverse, 0 - below - low * inverse)
+            shift = 0 - below - low * inverse
+            if sign and below < 0.5 and span - below < top + 0.5:  # The grid covers every weight.
+                sums = unclipped_moments(x, w, at, inverse, shift)
+            else:
+                sums = moments(x, w, at, inverse, shift)
             sq, sqq, sqx = sums
             scale = extent * (1 / span)
             offset = floats(0)
@@ -245,21 +270,22 @@ def build_search(layout: Layout, effort: Effort) -> tuple[Kernel, Kernel, Kernel
         best_sq = zero
         best_sqq = zero
         best_sqx = zero
-        for candidate in range(candidates):
-            s = minimum(maximum(floor(ideal_s) + (candidate & 1), s_low), s_high)
-            t = minimum(floor(ideal_t) + (candidate >> 1), s_high)
+        for s_step in range(2):
+            s = minimum(maximum(floor(ideal_s) + s_step, s_low), s_high)
             scale = d * s
-            offset = dmin * t
             inverse = reciprocal(scale)
-            sq, sqq, sqx = moments(x, w, at, inverse, 0 - offset * inverse)
-            loss = error(scale, offset, sw, sx, (sq, sqq, sqx))
-            better = loss < least
-            least = minimum(loss, least)
-            best_s = where(better, s, best_s)
-            best_t = where(better, t, best_t)
-            best_sq = where(better, sq, best_sq)
-            best_sqq = where(better, sqq, best_sqq)
-            best_sqx = where(better, sqx, best_sqx)
+            for t_step in range(offsets):
+                t = minimum(floor(ideal_t) + t_step, s_high)
+                offset = dmin * t
+                sq, sqq, sqx = moments(x, w, at, inverse, 0 - offset * inverse)
+                loss = error(scale, offset, sw, sx, (sq, sqq, sqx))
+                better = loss < least
+                least = minimum(loss, least)
+                best_s = where(better, s, best_s)
+                best_t = where(better, t, best_t)
+                best_sq = where(better, sq, best_sq)
+                best_sqq = where(better, sqq, best_sqq)
+                best_sqx = where(better, sqx, best_sqx)
         return best_s, best_t, best_sq, best_sqq, best_sqx
 
     return weigh, fit, snap

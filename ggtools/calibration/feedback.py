@@ -139,45 +139,59 @@ class _Panel:
         return np.concatenate(blocks, axis=1)
 
 
+def _column_costs(inputs: Floats) -> Floats:
+    """H's diagonal. No column is free: a quiet one would get huge values, to offset the others."""
+    squares = np.einsum("ij,ij->j", inputs, inputs)
+    median, loud = np.quantile(squares, [0.5, 0.9])
+    squares += 0.05 * max(median, loud / 8) + 1e-12 * squares.max() + 1e-20
+    return np.asarray(squares)
+
+
+def _costliest_first(panels: list[slice], costs: Floats) -> list[slice]:
+    """A short last panel stays last."""
+    whole = len(costs) // PANEL
+    totals = costs[: whole * PANEL].reshape(whole, PANEL).sum(axis=1)
+    return [panels[rank] for rank in np.argsort(-totals, kind="stable")] + panels[whole:]
+
+
+def _correlations(inputs: Floats, costs: Floats, places: list[slice], threads: int) -> Floats:
+    """X'X, with the columns in the order of `places`."""
+    ordered = np.concatenate([inputs[:, place] for place in places], axis=1)
+    # A few loud tokens would drown the rest, and make the correlations noisier.
+    loudness = np.einsum("ij,ij,j->i", inputs, inputs, 1 / costs)
+    ordered /= np.sqrt(np.maximum(loudness / (np.median(loudness) + 1e-30), 1))[:, None]
+    products = np.empty((len(costs), len(costs)), np.float32)
+
+    def correlate(rows: slice) -> None:
+        products[rows, rows.start :] = ordered[:, rows].T @ ordered[:, rows.start :]
+        products[rows.stop :, rows] = products[rows, rows.stop :].T
+
+    for_each(correlate, _panels(len(costs), PANEL), threads)
+    return products
+
+
 class Feedback:
     """Encodes any weight that reads `inputs`. Its rows are independent of one another."""
 
     def __init__(self, inputs: Floats, threads: int, extra: Floats | None = None) -> None:
         """`extra` is a further cost on each column alone, relative to the mean of H's diagonal."""
         tokens, columns = inputs.shape
-        squares = np.einsum("ij,ij->j", inputs, inputs)
-        # No column is free: a quiet one would be given huge values, to offset the others.
-        median, loud = np.quantile(squares, [0.5, 0.9])
-        squares += 0.05 * max(median, loud / 8) + 1e-12 * squares.max() + 1e-20
-        # Whole panels go costliest first; a short last one stays last.
-        full = squares[: columns // PANEL * PANEL].reshape(-1, PANEL)
-        ranks = [
-            *np.argsort(-full.sum(axis=1), kind="stable"),
-            *[len(full)] * bool(columns % PANEL),
-        ]
+        costs = _column_costs(inputs)
         self.panels = _panels(columns, PANEL)
-        self.places = [self.panels[rank] for rank in ranks]
-        order = np.concatenate([np.arange(place.start, place.stop) for place in self.places])
-        self.gains = upper = np.zeros((columns, columns), np.float32)
+        self.places = _costliest_first(self.panels, costs)
 
-        def correlate(rows: slice) -> None:
-            upper[rows, rows.start :] = ordered[:, rows].T @ ordered[:, rows.start :]
+        diagonal = costs * (1 + damping(tokens, columns))
+        if extra is not None:
+            diagonal += extra * costs.mean()
+        self.gains = _correlations(inputs, costs, self.places, threads)
+        np.fill_diagonal(self.gains, np.concatenate([diagonal[place] for place in self.places]))
 
-        ordered = np.concatenate([inputs[:, place] for place in self.places], axis=1)
-        # A few loud tokens would drown the rest, and make the correlations noisier.
-        loudness = np.einsum("ij,ij,j->i", inputs, inputs, 1 / squares)
-        ordered /= np.sqrt(np.maximum(loudness / (np.median(loudness) + 1e-30), 1))[:, None]
-        for_each(correlate, self.panels, threads)
-        diagonal = squares * (1 + damping(tokens, columns)) + (
-            0 if extra is None else extra * squares.mean()
-        )
-        upper[np.diag_indices(columns)] = diagonal[order]
-        # Factoring leaves what is below the diagonal alone, so H itself can stay there.
-        for panel in self.panels:
-            upper[panel.stop :, panel] = upper[panel, panel.stop :].T
-        self._alone = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
-        _factor(upper, PANEL, threads)
-        self._helped = [_Panel(upper[panel, panel].astype(float)) for panel in self.panels]
+        self._alone = self._diagonal_panels()
+        _factor(self.gains, PANEL, threads)  # H itself stays below the diagonal.
+        self._helped = self._diagonal_panels()
+
+    def _diagonal_panels(self) -> list[_Panel]:
+        return [_Panel(self.gains[panel, panel].astype(float)) for panel in self.panels]
 
     def encode(self, weights: Floats, dtype: DType) -> Rows:
         out = np.empty((len(weights), dtype.nbytes(weights.shape[1])), np.uint8)

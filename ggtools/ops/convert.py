@@ -13,6 +13,7 @@ from ggtools.conversion.job import ConvertedFile
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
 from ggtools.conversion.projector import ProjectorRequest
+from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
@@ -136,6 +137,8 @@ def convert(
         check_targets(paths, [Path(source)], force)
 
     if adapter:
+        if projector.is_demanded:
+            raise GGToolsError("--mmproj writes a merged projector, so it cannot go with --adapter")
         from ggtools.ops.adapters import write_adapter
 
         written = write_adapter(

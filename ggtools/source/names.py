@@ -12,12 +12,19 @@ _OTHER_PARTS = re.compile(
     r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
     r"|multi_modal_projector|connector|mtp)\."
 )
+_PART_SPELLINGS = {
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    "embed_vision.multimodal_embedder.": "embed_vision.",
+}
+"""Released checkpoints and transformers 5 differ in these (conversion_mapping.py)."""
 
 
 def canonical(name: str, config: Config) -> str:
     """The name in the family's plain causal language model."""
     bare = _PREFIXES.sub("", _WRAPPING.sub("", name))
-    bare = bare.replace("vision_tower.vision_model.", "vision_tower.")  # As in transformers 5.
+    for other, usual in _PART_SPELLINGS.items():
+        bare = bare.replace(other, usual)
     for new, released in config.renamed_modules.items():
         bare = bare.replace(f".{new}.", f".{released}.")
     return config.plain_name(bare) or _UNREAD + bare

@@ -76,6 +76,13 @@ CASES = {
         {},
         _SMALL,
     ),
+    "gemma4-unified": Case(
+        "gemma4_unified",
+        _text("gemma4", model_type="gemma4_unified_text", hidden_size_per_layer_input=0),
+        {"patch_size": 8, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 64},
+        {},
+        ((72, 72), (48, 120)),
+    ),
     "mistral3": Case(
         "mistral3", _text("ministral3"), _PIXTRAL | {"hidden_act": "silu"}, _EDGE, _SMALL
     ),
@@ -197,7 +204,8 @@ def _qwen_features(model, pixels):
 
 def _gemma4_features(model, pixels):
     torch = oracles.library("torch")
-    side = model.config.vision_config.patch_size
+    vision = model.config.vision_config
+    side = getattr(vision, "model_patch_size", vision.patch_size)
     rows, columns = pixels.shape[1] // side, pixels.shape[2] // side
     patches = pixels.reshape(3, rows, side, columns, side).permute(1, 3, 2, 4, 0)
     places = torch.tensor([[(x, y) for y in range(rows) for x in range(columns)]])

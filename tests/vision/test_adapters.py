@@ -52,4 +52,6 @@ def test_without_a_projector_the_loss_is_told(seeing, tmp_path, out):
     trained(made.model, tmp_path / "both", {"target_modules": ["q_proj"]})
     command = "convert", made.folder, out, "--no-mmproj", "--lora"
     assert_refused(cli(*command, tmp_path / "tower"), "changes nothing", "vision_tower")
+    both = "convert", made.folder, out, "--lora", tmp_path / "both"
+    assert_refused(cli(*both, "--adapter", "--mmproj", "f16"), "--adapter")
     assert "changes to vision_tower go only into" in cli(*command, tmp_path / "both").err

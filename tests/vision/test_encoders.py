@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -21,7 +22,16 @@ from tests.vision.support import CASES, assert_same_projector, picture, transfor
 every_case = pytest.mark.parametrize("case", CASES)
 each_graph = pytest.mark.parametrize(
     "case",
-    ["idefics3", "gemma3", "gemma4-clipped", "mistral3", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"],
+    [
+        "idefics3",
+        "gemma3",
+        "gemma4-clipped",
+        "gemma4-unified",
+        "mistral3",
+        "qwen2-vl",
+        "qwen2.5-vl",
+        "qwen3-vl",
+    ],
 )
 TILED = ("idefics3", "smolvlm")
 
@@ -123,6 +133,8 @@ def test_any_changed_setting_fails_verify(seeing, case, out):
         unread.append(".image_size")
     if case.startswith("gemma4"):
         unread.append("use_gelu")
+    if case == "gemma4-unified":
+        unread += ["block_count", "head_count"]
     for key in Broken(made.projector).keys:
         if key.startswith("clip.") and not key.endswith(tuple(unread)):
             broken = Broken(made.projector)
@@ -130,7 +142,9 @@ def test_any_changed_setting_fails_verify(seeing, case, out):
             assert not ggtools.verify(made.folder, broken.save(out)).ok, key
 
 
-@pytest.mark.parametrize("case", ["idefics3", "pixtral", *(c for c in CASES if "-vl" in c)])
+@pytest.mark.parametrize(
+    "case", ["idefics3", "pixtral", "gemma4-unified", *(c for c in CASES if "-vl" in c)]
+)
 def test_the_text_model_runs_and_exports(seeing, case, out):
     made = seeing(case)
     torch = oracles.library("torch")
@@ -172,3 +186,11 @@ def test_the_transposed_experts_of_released_qwen3_vl_give_the_same_file(seeing, 
     change_weights(folder, turn)
     ggtools.convert(folder, out, "f32", verify=True)
     assert out.read_bytes() == made.text.read_bytes()
+
+
+def test_the_projector_of_llama_cpp_s_converter_passes_verify(seeing, out):
+    folder = seeing("qwen3-vl").folder
+    command = [*oracles.converter_command(folder, out, "f16"), "--mmproj"]
+    subprocess.run(command, check=True, capture_output=True)
+    (projector,) = out.parent.glob("*.gguf")
+    assert ggtools.verify(folder, projector).faults == ()

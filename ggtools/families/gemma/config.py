@@ -137,6 +137,18 @@ class Gemma4Config(Config):
         return overrides
 
 
+class Gemma4UnifiedConfig(Gemma4Config):
+    """The 12B model's text, which has neither inputs for each layer nor experts."""
+
+    model_type = "gemma4_unified_text"
+    class_name = "Gemma4UnifiedForCausalLM"
+    defaults = Gemma4Config.defaults | {
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+
+
 class Gemma3Wrapper(Wrapper):
     model_type = "gemma3"
     text_type = "gemma3_text"
@@ -148,3 +160,8 @@ class Gemma4Wrapper(Wrapper):
     model_type = "gemma4"
     text_type = "gemma4_text"
     tied = True
+
+
+class Gemma4UnifiedWrapper(Gemma4Wrapper):
+    model_type = "gemma4_unified"
+    text_type = "gemma4_unified_text"

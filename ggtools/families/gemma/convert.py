@@ -344,3 +344,7 @@ class Gemma4(Gemma):
             "enable_moe_block": has_experts,
             "rope_parameters": values.pop("rope_parameters"),
         }
+
+
+class Gemma4Unified(Gemma4):
+    model_type = "gemma4_unified_text"

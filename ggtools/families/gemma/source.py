@@ -166,3 +166,7 @@ class Gemma4(Gemma3):
             self.norm("model.per_layer_projection_norm", self._layer_input_size),
         )
         return replace(inputs, layer_inputs=layer_inputs)
+
+
+class Gemma4Unified(Gemma4):
+    model_type = "gemma4_unified_text"

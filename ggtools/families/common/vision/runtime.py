@@ -43,9 +43,11 @@ class ProjectorGraph:
         self.header = header
         self.unused = dict.fromkeys(header.tensors)
         self.n_embd = header.positive("vision.embedding_length")
-        self.n_head = header.positive("vision.attention.head_count", most=self.n_embd)
-        self.n_head_kv = header.positive("vision.attention.head_count_kv", self.n_head)
-        self.d_head = header.count("vision.attention.head_dim", 0) or self.n_embd // self.n_head
+        self.n_head = header.count("vision.attention.head_count")  # 0 where there are no blocks.
+        self.n_head_kv = header.count("vision.attention.head_count_kv", self.n_head)
+        self.d_head = header.count("vision.attention.head_dim", 0) or self.n_embd // max(
+            self.n_head, 1
+        )
         self.epsilon = header.real("vision.attention.layer_norm_epsilon")
         self.image_size = header.count("vision.image_size")
         self.patch_size = header.positive("vision.patch_size")

@@ -1,8 +1,12 @@
-"""After configuration_*.py and image_processing_*.py in models/{siglip,gemma3,gemma4}."""
+"""After configuration_*.py and image_processing_*.py in models/{siglip,gemma3,gemma4*}."""
 
 import math
+from collections.abc import Sequence
 
 from ggtools.families.common.vision.config import HALVES, VisionConfig
+from ggtools.formats.folder import Folder
+from ggtools.source.config import Config
+from ggtools.source.settings import Settings
 
 
 class Gemma3VisionConfig(VisionConfig):
@@ -62,3 +66,34 @@ class Gemma4VisionConfig(VisionConfig):
     @property
     def merge_size(self) -> int:
         return self.count("pooling_kernel_size")
+
+
+class Gemma4UnifiedVisionConfig(VisionConfig):
+    """It has no blocks: each square of pixels becomes a token."""
+
+    names = ("gemma4_unified",)
+    parts = ("embed_vision",)
+    defaults = {
+        "mm_embed_dim": 3840,
+        "mm_posemb_size": 1120,
+        "rms_norm_eps": 1e-6,
+        "pooling_kernel_size": 3,
+        "patch_size": 16,
+        "num_hidden_layers": 0,
+        "num_attention_heads": 1,
+        "hidden_act": "gelu_pytorch_tanh",
+    }
+    processor_defaults = Gemma4VisionConfig.processor_defaults
+    spellings = {"hidden_size": "mm_embed_dim", "layer_norm_eps": "rms_norm_eps"}
+
+    def __init__(self, text: Config, processor: Settings, folders: Sequence[Folder]) -> None:
+        super().__init__(text, processor, folders)
+        self.patch_size *= self.count("pooling_kernel_size")
+
+    @property
+    def intermediate_size(self) -> int:
+        return 0
+
+    @property
+    def merge_size(self) -> int:
+        return 1

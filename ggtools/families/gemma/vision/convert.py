@@ -8,6 +8,7 @@ from ggtools.families.common.rules import PLUS_ONE, SAME, Axis, Pool, Rule, Tran
 from ggtools.families.common.vision.convert import ProjectorConverter, SiglipConverter
 from ggtools.tensors import Mapped, Reshaped, Shape, Tensor
 
+_NOMINAL_SIZE = 224  # As llama.cpp's own converter has it for Gemma 4, whose sizes vary.
 _BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
@@ -63,7 +64,7 @@ class Gemma4(ProjectorConverter):
             raise self.refusal("hidden_act", "always uses GELU")
 
     def image_size(self) -> int:
-        return 224  # As llama.cpp's own converter has it.
+        return _NOMINAL_SIZE
 
     def add_keys(self) -> None:
         super().add_keys()
@@ -102,5 +103,51 @@ class Gemma4(ProjectorConverter):
     def add_head(self) -> None:
         for name in ("std_bias", "std_scale") if self.vision.flag("standardize") else ():
             self.add(f"vision_tower.{name}", f"v.{name}", (self.width,))
+        shape = self.text_width, self.width
+        self.add("embed_vision.embedding_projection.weight", "mm.input_projection.weight", shape)
+
+
+class Gemma4Unified(ProjectorConverter):
+    names = ("gemma4_unified",)
+    projector_type = "gemma4uv"
+
+    def check(self) -> None:
+        if self.vision.num_layers:
+            raise self.refusal("num_hidden_layers", "has no blocks")
+
+    def image_size(self) -> int:
+        return _NOMINAL_SIZE
+
+    def add_keys(self) -> None:
+        super().add_keys()
+        self.set_count("projector.scale_factor", 1)  # patch_size is already that of a token.
+
+    def _add_positions(self) -> None:
+        """Each place has its vectors for x and y together; llama.cpp has a table for each."""
+        places = self.vision.count("mm_posemb_size")
+        stored = places, 2, self.width
+        tables = 2, places, self.width
+        flat = 2 * places, self.width
+        order = reorder([*range(0, 2 * places, 2), *range(1, 2 * places, 2)])
+        transform = Transform(
+            Axis.ROWS,
+            lambda tensor: order.forward(tensor.window(0, flat)).window(0, tables),
+            lambda tensor: order.backward(tensor.window(0, flat)).window(0, stored),
+        )
+        names = "embed_vision.pos_embedding", "v.position_embd.weight"
+        self.rules.append(Rule(*names, tables, transform, stored))
+
+    def add_inputs(self) -> None:
+        pixels = self.vision.patch_size**2
+        order = _channels_first(pixels)
+        self.linear("embed_vision.patch_ln1", "v.patch_norm.1", (3 * pixels,), True, order)
+        dense = "embed_vision.patch_dense"
+        self.add(f"{dense}.weight", "v.patch_embd.weight", (self.width, 3 * pixels), order)
+        self.add(f"{dense}.bias", "v.patch_embd.bias", (self.width,))
+        self.norm("embed_vision.patch_ln2", "v.patch_norm.2")
+        self._add_positions()
+        self.norm("embed_vision.pos_norm", "v.patch_norm.3")
+
+    def add_head(self) -> None:
         shape = self.text_width, self.width
         self.add("embed_vision.embedding_projection.weight", "mm.input_projection.weight", shape)

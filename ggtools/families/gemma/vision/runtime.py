@@ -1,11 +1,13 @@
-"""After siglip.cpp and gemma4v.cpp in llama.cpp's tools/mtmd/models/."""
+"""After siglip.cpp, gemma4v.cpp and gemma4uv.cpp in llama.cpp's tools/mtmd/models/."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from ggtools.families.common.vision.runtime import ProjectorGraph, SiglipGraph
 from ggtools.formats.header import UnloadableError
+from ggtools.formats.projector import ProjectorHeader
 from ggtools.model.parts import Chain, Linear, Norm, Part, Scale, chain
 from ggtools.model.run import Weight
 from ggtools.model.vision import (
@@ -13,6 +15,7 @@ from ggtools.model.vision import (
     AxisPositions,
     Clipped,
     GridRope,
+    Merge,
     PatchAttention,
     Pixels,
     Sizing,
@@ -43,7 +46,7 @@ class Gemma3(SiglipGraph):
 
 
 class Gemma4(ProjectorGraph):
-    names = ("gemma4v",)
+    names: ClassVar[tuple[str, ...]] = ("gemma4v",)
     centered = False
     rope = GridRope(100.0, "within each half", columns_first=True)
     usual_merge = 3
@@ -102,3 +105,31 @@ class Gemma4(ProjectorGraph):
             Norm(self.n_embd, self.epsilon),
             Linear(self.weight("mm.input_projection.weight")),
         )
+
+
+class Gemma4Unified(Gemma4):
+    names = ("gemma4uv",)
+
+    def __init__(self, header: ProjectorHeader) -> None:
+        super().__init__(header)
+        self.patch_size *= self.merge_size
+        self.merge_size = 1
+
+    def _patch_norm(self, index: int, size: int) -> Norm:
+        name = f"v.patch_norm.{index}"
+        return Norm(size, 1e-5, self.vector(f"{name}.weight"), self.vector(f"{name}.bias"), True)
+
+    def inputs(self) -> Chain:
+        return chain(
+            ProjectorGraph.pixels(self),
+            Merge(self.patch_size, channels_first=True),
+            self._patch_norm(1, 3 * self.patch_size**2),
+            Linear(self.weight("v.patch_embd.weight"), self.vector("v.patch_embd.bias")),
+            self._patch_norm(2, self.n_embd),
+            self.positions(),
+            self._patch_norm(3, self.n_embd),
+        )
+
+    def head(self) -> Chain:
+        projection = Linear(self.weight("mm.input_projection.weight"))
+        return chain(Norm(self.n_embd, self.epsilon), projection)

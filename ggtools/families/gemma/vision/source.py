@@ -1,4 +1,6 @@
-"""After modeling_gemma3.py and modeling_gemma4.py in transformers' models/."""
+"""After modeling_*.py in transformers' models/{gemma3,gemma4,gemma4_unified}."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -39,6 +41,13 @@ class Gemma3(SiglipEncoder):
         return Sizing(self.config.count("image_size"))
 
 
+def _by_colour(weight: Weight) -> Weight:
+    """The processor puts each pixel's colours together; `patches` puts each colour's pixels."""
+    columns = weight.tensor.columns
+    order = [column for colour in range(3) for column in range(colour, columns, 3)]
+    return Weight(weight.name, select_rows(weight.tensor, columns, order, axis=-1))
+
+
 class Gemma4(Encoder):
     names = ("gemma4",)
     layers_name = "vision_tower.encoder.layers"
@@ -55,12 +64,8 @@ class Gemma4(Encoder):
         return Clipped(linear, self._range(f"{name}.input"), self._range(f"{name}.output"))
 
     def inputs(self) -> Chain:
-        """The processor puts each pixel's colours together; `patches` puts each colour's pixels."""
         name = "vision_tower.patch_embedder"
-        stored = self.weight(f"{name}.input_proj.weight")
-        columns = stored.tensor.columns
-        order = [column for colour in range(3) for column in range(colour, columns, 3)]
-        kernel = Weight(stored.name, select_rows(stored.tensor, columns, order, axis=-1))
+        kernel = _by_colour(self.weight(f"{name}.input_proj.weight"))
         tables = self.weight(f"{name}.position_embedding_table")
         by_column, by_row = (Weight(tables.name, tables.tensor.item(axis)) for axis in range(2))
         positions = AxisPositions(by_column, by_row)
@@ -107,3 +112,33 @@ class Gemma4(Encoder):
             Norm(config.width, config.epsilon),
             self.linear("embed_vision.embedding_projection", bias=False),
         )
+
+
+class Gemma4Unified(Encoder):
+    names = ("gemma4_unified",)
+    layers_name = ""
+
+    def _layer_norm(self, name: str, order: Callable[[Weight], Weight] = lambda w: w) -> Norm:
+        """With torch's default epsilon."""
+        weight = order(self.weight(f"embed_vision.{name}.weight"))
+        bias = order(self.weight(f"embed_vision.{name}.bias"))
+        return Norm(weight.tensor.count, 1e-5, weight, bias, centered=True)
+
+    def inputs(self) -> Chain:
+        dense = self.linear("embed_vision.patch_dense")
+        table = self.weight("embed_vision.pos_embedding")
+        rows = table.tensor.window(0, (table.tensor.rows, table.tensor.columns))
+        by_column, by_row = (Weight(table.name, select_rows(rows, 2, [axis])) for axis in range(2))
+        return chain(
+            self.pixels(),
+            self.patches(),
+            self._layer_norm("patch_ln1", _by_colour),
+            Linear(_by_colour(dense.weight), dense.bias),
+            self._layer_norm("patch_ln2"),
+            AxisPositions(by_column, by_row),
+            self._layer_norm("pos_norm"),
+        )
+
+    def head(self) -> Chain:
+        projection = self.linear("embed_vision.embedding_projection", bias=False)
+        return chain(Norm(self.config.width, self.config.epsilon), projection)

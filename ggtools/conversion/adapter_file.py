@@ -144,6 +144,11 @@ def translate_adapter(source: Source) -> Checkpoint:
     adapter = source.adapter
     if adapter is None:
         raise GGToolsError(f"--adapter needs an adapter, but {source.folder} is a whole model")
+    if source.config.task:
+        raise GGToolsError(
+            "adapter files are written only for language models. Leave out --adapter, to merge "
+            "an embedder's or a reranker's adapter into its base"
+        )
     if parts := lora.other_parts_trained(adapter, source.config):
         raise _inexpressible(f"a change to {listing(parts)}")
     architecture, updates = _updates(source)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ggtools
+from tests.embedders.support import add_modules
 from tests.source.test_lora import train
 from tests.source.test_trained import save_adapter
 from tests.support import oracles
@@ -161,6 +162,12 @@ def test_an_adapter_file_merges_into_a_multimodal_model(tiny, tmp_path, out):
     ggtools.convert(adapter, file := tmp_path / "lora.gguf", adapter=True)
     ggtools.convert(tiny("qwen3.5-wrapped"), out, lora=file)
     assert ggtools.verify(adapter, out).ok
+
+
+def test_an_embedders_adapter_is_only_merged(sample, tmp_path, out):
+    add_modules(sample, "mean_tokens")
+    adapter = save_adapter(tmp_path / "adapter", sample)
+    assert_refused(cli("convert", adapter, out, "--adapter"), "only for language models")
 
 
 def test_base_names_another_base(tmp_path, out):

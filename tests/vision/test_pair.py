@@ -1,8 +1,10 @@
 """A text model and its projector, from one command."""
 
 import json
+import multiprocessing
 import re
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -154,3 +156,18 @@ def test_smolvlm_names_the_colour_of_a_drawn_shape(tmp_path):
     files = "-m", text.path, "--mmproj", projector.path, "--image", drawing
     question = "-p", "What color is the circle?", "--temp", 0, "-n", 12, "--no-warmup"
     assert b"green" in oracles.run("llama-mtmd-cli", *files, *question).stdout.lower()
+
+
+@pytest.mark.parametrize("case", ["mistral3", "gemma4-clipped", "gemma4-unified", "qwen2.5-vl"])
+def test_other_processes_write_the_same_projector(seeing, case, out):
+    made = seeing(case)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        files = ggtools.convert(made.folder, out, "f32", mmproj="f32", executor=executor).files
+    assert files[1].path.read_bytes() == made.projector.read_bytes()
+
+
+@pytest.mark.parametrize("method", ["fp8", "awq", "gptq", "bitsandbytes"])
+def test_a_float_encoder_in_a_quantized_model_is_converted(folder, method, out):
+    settings = {"quant_method": method, "bits": 4, "group_size": 128, "load_in_4bit": True}
+    change_json(folder / "config.json", quantization_config=settings)
+    assert ggtools.convert(folder, out, verify=True).files[-1].is_projector

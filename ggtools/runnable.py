@@ -52,6 +52,11 @@ class Runnable:
         """What the user said of the source, and nothing has checked."""
         return [] if isinstance(self.origin, Checkpoint) else assumption(self.origin.config)
 
+    @property
+    def guesses_pooling(self) -> bool:
+        task = None if isinstance(self.origin, Checkpoint) else self.origin.config.task
+        return task is not None and task.is_guessed
+
     def base_model(self) -> "TextNetwork | None":
         """The model before its adapter, if it has one. A weight that the adapter adds stays."""
         origin = self.origin

@@ -175,6 +175,18 @@ def _within_reach(source: TextNetwork, file: TextNetwork) -> tuple[TextNetwork, 
     return similarity.with_tanh_gelu(source), [limit]
 
 
+def _with_pooling(source: Runnable, file: TextNetwork) -> tuple[TextNetwork, list[Finding]]:
+    """Where neither the folder nor the file names a pooling, the user does."""
+    network = source.network
+    if not (source.guesses_pooling and isinstance(network, Embedder)):
+        return file, []
+    if not isinstance(file, Embedder) or file.head.pooling != "none":
+        return file, []
+    pooling = network.head.pooling
+    limit = runtime_limit(f"the file names no pooling, and is run as with --pooling {pooling}")
+    return dataclasses.replace(file.head, pooling=pooling).on_body_of(file), [limit]
+
+
 def _kind(model: TextNetwork) -> str:
     if isinstance(model, Model):
         return "a language model"
@@ -210,6 +222,7 @@ class _Verification:
             message = f"the source is {kind} but the file is {_kind(model)}; check {key} and --task"
             candidate.findings.append(Finding(message))
             return
+        model, about_pooling = _with_pooling(self.source, model)
         rows = _kept_rows(self.source, model)
         source = self._trimmed.setdefault(rows, _with_rows(self.source.network, rows))
         reachable, limits = _within_reach(source, model)
@@ -219,7 +232,7 @@ class _Verification:
             candidate.contender = Contender(model, tally)
         else:
             candidate.outputs = Outputs(model, tally)
-        candidate.findings += candidate.comparison.findings + about_tokens + limits
+        candidate.findings += candidate.comparison.findings + about_tokens + limits + about_pooling
         candidate.findings += [Finding(note, is_fault=False) for note in self.source.assumptions]
 
     def run(self, contenders: Sequence[_Candidate]) -> None:

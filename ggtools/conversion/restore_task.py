@@ -19,6 +19,8 @@ _DENSE = ("dense_2", "dense_3")
 def read_task(header: Header) -> Task | None:
     number = header.count("pooling_type", 0)
     pooling = next((each for each in _POOLINGS if POOLING_TYPES.index(each) == number), None)
+    if pooling is None and "cls.output.weight" in header.tensors:
+        pooling = "rank"  # llama.cpp's converter leaves that to --rerank.
     if pooling is None:
         return None
     if pooling == "rank":

@@ -85,7 +85,7 @@ class PooledHead(Part):
         out = self.steps_after_pooling(self.pool(x, run), run)
         return softmax(out) if self.applies_softmax else out
 
-    def on_body_of(self, model: Model) -> "Embedder":
+    def on_body_of(self, model: "TextNetwork") -> "Embedder":
         return Embedder(
             model.inputs, model.layers, self, model.context_length, model.caveats, model.departures
         )

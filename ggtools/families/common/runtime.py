@@ -343,7 +343,8 @@ class Graph:
             raise self.header.error("pooling_type", f"is {number}, which llama.cpp does not know")
         classifier = self.classifier_steps()  # It is loaded whatever the pooling.
         dense = self.dense_steps()
-        if POOLING_TYPES[number] != "rank":
+        # llama.cpp's converter gives a cross-encoder no pooling, and leaves that to --rerank.
+        if POOLING_TYPES[number] != "rank" and (number or not classifier):
             return PooledHead(final_norm, POOLING_TYPES[number], chain(*dense))
         pooling = "last" if self.is_causal(0) else "cls"
         if self.classifier_pooling() == POOLING_TYPES.index("mean"):

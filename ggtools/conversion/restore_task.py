@@ -7,7 +7,7 @@ from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.source import modules
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
-from ggtools.source.task import Pooling, Task, dense_name
+from ggtools.source.task import MODULES, Pooling, Task, dense_name
 from ggtools.tensors import Tensor
 
 _POOLINGS: tuple[Pooling, ...] = ("mean", "cls", "last", "rank")
@@ -74,7 +74,7 @@ def module_files(config: Config, task: Task, kept: Settings) -> dict[str, Any]:
         width = size
     if kept.flag("normalizes", True):
         kinds[f"{len(kinds)}_Normalize"] = "Normalize"
-    files[modules.MODULES] = [
+    files[MODULES] = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (path, kind) in enumerate(kinds.items())
     ]

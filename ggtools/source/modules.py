@@ -8,10 +8,9 @@ from ggtools.formats import safetensors
 from ggtools.formats.folder import SINGLE, Folder
 from ggtools.jsontext import parse_json
 from ggtools.source.settings import Settings
-from ggtools.source.task import Pooling, Task, dense_name
+from ggtools.source.task import MODULES, Pooling, Task, dense_name
 from ggtools.tensors import Tensor
 
-MODULES = "modules.json"
 TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 UNHELD_KEYS = {

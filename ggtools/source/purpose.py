@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from ggtools.errors import GGToolsError
 from ggtools.formats.folder import Folder
-from ggtools.source import modules
 from ggtools.source.config import Config, class_stem
 from ggtools.source.settings import Settings
-from ggtools.source.task import Task
+from ggtools.source.task import MODULES, Task
 
 TASKS = ("embed", "rerank")
 
@@ -65,10 +64,9 @@ def _is_reranker(folder: Folder) -> bool:
     return False
 
 
-def _answer_ids(config: Config, folder: Folder, scorer: modules.Module | None) -> list[int]:
+def _answer_ids(config: Config, folder: Folder, scorer: Settings | None) -> list[int]:
     if scorer:
-        stated = modules.settings_of(folder, scorer)
-        ids = [stated.count(key, least=0) for key in ("true_token_id", "false_token_id")]
+        ids = [scorer.count(key, least=0) for key in ("true_token_id", "false_token_id")]
     else:
         model = Settings(folder.json("tokenizer.json"), "tokenizer.json").section("model")
         vocabulary = model.section("vocab").values or folder.json("vocab.json")
@@ -81,7 +79,7 @@ def _answer_ids(config: Config, folder: Folder, scorer: modules.Module | None) -
     return ids
 
 
-def _reranker(config: Config, folder: Folder, scorer: modules.Module | None) -> Task:
+def _reranker(config: Config, folder: Folder, scorer: Settings | None) -> Task:
     """A language model that answers yes or no."""
     if not config.rerank_answers:
         raise GGToolsError(
@@ -90,26 +88,39 @@ def _reranker(config: Config, folder: Folder, scorer: modules.Module | None) -> 
     return Task("rank", config.rerank_answers, tuple(_answer_ids(config, folder, scorer)))
 
 
+def _by_modules(config: Config, folder: Folder, notes: list[str]) -> Task | None:
+    from ggtools.source import modules  # Most folders list none.
+
+    listed = modules.read_modules(folder)
+    by_kind = {module.kind: module for module in listed}
+    if "Pooling" in by_kind:
+        if config.asked_task == "rerank":
+            raise GGToolsError(f"{MODULES} makes this an embedding model, not a reranker")
+        return modules.read_embedder(folder, listed, config.context_length, notes)
+    if "LogitScore" not in by_kind or config.asked_task == "embed":
+        return None
+    if not config.rerank_answers:
+        notes.append(_RERANKER)
+        return None
+    return _reranker(config, folder, modules.settings_of(folder, by_kind["LogitScore"]))
+
+
 def _task(config: Config, folders: Sequence[Folder], notes: list[str]) -> Task | None:
     """An adapter's folder comes last, and its modules replace the base's."""
     asked = config.asked_task
-    folder = next((each for each in reversed(folders) if modules.MODULES in each), folders[0])
-    listed = modules.read_modules(folder)
-    if any(module.kind == "Pooling" for module in listed):
-        if asked == "rerank":
-            raise GGToolsError(f"{modules.MODULES} makes this an embedding model, not a reranker")
-        return modules.read_embedder(folder, listed, config.context_length, notes)
+    folder = next((each for each in reversed(folders) if MODULES in each), None)
+    if folder and (listed := _by_modules(config, folder, notes)):
+        return listed
     if asked == "embed":  # As sentence-transformers takes a folder that lists no modules.
         is_two_way = config.is_encoder or config.bidirectional_key
         return Task("mean" if is_two_way else "last", is_guessed=True)
     stated = config.stated_task()
     if stated and (stated.ranks or not asked):
         return stated
-    scorer = next((module for module in listed if module.kind == "LogitScore"), None)
-    if not (asked or scorer or any(map(_is_reranker, folders))):
+    if not (asked or any(map(_is_reranker, folders))):
         return None
     if asked or config.rerank_answers:
-        return _reranker(config, folder if scorer else folders[0], scorer)
+        return _reranker(config, folders[0], None)
     notes.append(_RERANKER)
     return None
 
@@ -144,7 +155,7 @@ def settle_task(config: Config, folders: Sequence[Folder]) -> list[str]:
     """Gives the config its task, and returns notes on it."""
     notes: list[str] = []
     config.take_up(_task(config, folders, notes))
-    return [_describe(config.task), *notes] if config.task else notes
+    return [_describe(config.task), *notes] if config.task else list(dict.fromkeys(notes))
 
 
 def review(config: Config, folders: Iterable[Folder]) -> list[str]:

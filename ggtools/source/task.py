@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ggtools.tensors import Tensor
 
 Pooling: TypeAlias = Literal["mean", "cls", "last", "rank"]
+MODULES = "modules.json"
+"""sentence-transformers' list of what follows the model."""
 SCORE = "score.weight"
 """The head of a decoder that was saved for sequence classification."""
 

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from ggtools import families
 from ggtools.errors import GGToolsError
-from ggtools.families.common import pooled
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.families.common.layer import PRE_NORMS, Layer
 from ggtools.families.common.rope import RopeSupport, add_rope, restore_scaling
@@ -148,9 +147,11 @@ class Converter(Blueprint):
     def add_feed_forward(self, layer: Layer) -> None:
         layer.feed_forward()
 
-    # Embedders and rerankers
+    # Embedders and rerankers. A language model's conversion imports nothing for them.
 
     def add_task(self, task: Task) -> None:
+        from ggtools.families.common import pooled
+
         pooled.set_pooling(self, task.pooling)
         if task.ranks:
             self.add_classifier(task)
@@ -158,6 +159,8 @@ class Converter(Blueprint):
             self.add_dense(task)
 
     def add_classifier(self, task: Task) -> None:
+        from ggtools.families.common import pooled
+
         if not self.rerank_template:
             raise GGToolsError(
                 f"this is a classifier, reranker or reward model, but such a head cannot "
@@ -166,6 +169,8 @@ class Converter(Blueprint):
         pooled.add_softmax_classifier(self, task, self.rerank_template)
 
     def add_dense(self, task: Task) -> None:
+        from ggtools.families.common import pooled
+
         if len(task.dense_sizes) > self.loads_dense:
             most = "only one" if self.loads_dense else "none"
             raise GGToolsError(

@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 from ggtools.errors import GGToolsError
-from ggtools.families.common import pooled
 from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import POST_NORMS, Layer
 from ggtools.families.common.rope import FREQUENCIES, RopeSupport
@@ -165,6 +164,8 @@ class EmbeddingGemma(Gemma3):
         self.set_key("attention.causal", False)
 
     def add_dense(self, task: Task) -> None:
+        from ggtools.families.common import pooled
+
         width = self.config.hidden_size
         has_bias = any(name.endswith(".bias") for name in task.tensors)
         if has_bias or task.dense_sizes[1:] != (width,):

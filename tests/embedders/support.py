@@ -132,7 +132,8 @@ def add_modules(folder, pooling, dense=(), bias=False):
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
     (folder / "1_Pooling").mkdir()
     flags = {f"pooling_mode_{m}": m == pooling for m in ("cls_token", "mean_tokens", "lasttoken")}
-    width = json.loads((folder / "config.json").read_text())["hidden_size"]
+    config = oracles.library("transformers").AutoConfig.from_pretrained(folder)
+    width = config.get_text_config().hidden_size
     change_json(folder / "1_Pooling" / "config.json", word_embedding_dimension=width, **flags)
     random = np.random.default_rng(0)
     for size in dense:

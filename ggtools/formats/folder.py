@@ -18,6 +18,8 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 _NOT_THE_MODEL = re.compile(
     r"\.|consolidated|optimizer|scheduler|rng_state|adapter_model|(\d+_)?adapters\.", re.IGNORECASE
 )
+_MODULE = re.compile(r"\d+_\w+/")
+"""The folder of one of sentence-transformers' modules, which are read apart."""
 _PICKLES = re.compile(r"(pytorch_model|consolidated|model).*\.(bin|pt|pth|ckpt)$")
 
 
@@ -148,6 +150,6 @@ def read_weights(folder: Folder) -> Checkpoint:
     else:
         raise _no_weights(folder)
     used = {shard.lower() for shard in shards}
-    ignored = [name for name in present if name.lower() not in used]
+    ignored = [name for name in present if name.lower() not in used and not _MODULE.match(name)]
     notes = (f"ignored {listing(ignored)}: not part of the model",) if ignored else ()
     return Checkpoint(folder.name, "safetensors", found.metadata, found.tensors, found.files, notes)

@@ -99,6 +99,8 @@ def modelfile(
     tokenizer = RuntimeTokenizer(header)
     frame = None if pooling else _frame(tokenizer, notes)
     stops = () if pooling else _stops(header, tokenizer)
+    if tokenizer.model.strip_accents:
+        notes.append("Ollama keeps the accents that this model strips, so remove them from texts")
     if lost := _lost_settings(tokenizer):
         notes.append(f"a Modelfile has no parameter for {listing(lost)}")
 

@@ -54,6 +54,7 @@ def test_ollama_answers_an_embed_call(ollama, out):  # noqa: F811
     folder = hub_embedder(MINI)
     ggtools.convert(folder, out, "q8_0")
     ollama.create("embedder", out)
-    texts = [text for text in TEXTS if text.isascii()]  # Ollama's own WordPiece keeps accents.
+    assert "Ollama keeps the accents" in " ".join(ggtools.modelfile(out).notes)
+    texts = [text.replace("é", "e") for text in TEXTS]
     found = np.array(ollama.call("embed", {"model": "embedder", "input": texts})["embeddings"])
-    assert cosines(found, support.their_vectors(folder, texts)[1]).min() > 0.995
+    assert cosines(found, support.their_vectors(folder, TEXTS)[1]).min() > 0.995

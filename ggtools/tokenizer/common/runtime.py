@@ -53,6 +53,7 @@ class TokenizerModel(ABC):
     """The role of a token that follows every text, whatever add_eos_token says."""
     adds_eos_by_default: ClassVar[bool] = False
     adds_separator_by_default: ClassVar[bool] = False
+    strip_accents = False
     space_prefix: bool | None = None
     """add_space_prefix, or None if the model ignores that key."""
     merges: Strings | None = None

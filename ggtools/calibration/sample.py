@@ -7,6 +7,7 @@ import numpy as np
 
 from ggtools.chat import turns
 from ggtools.errors import GGToolsError
+from ggtools.model.corpus import render_chat
 from ggtools.model.text import Encoder, as_prompts
 
 _TURN = re.compile(r"^@(?:user|assistant) ", re.MULTILINE)
@@ -16,11 +17,9 @@ _FEWEST_TOKENS = 32
 
 def _conversation(passage: str, tokenizer: Encoder) -> str:
     contents = [content.strip() for content in _TURN.split(passage)[1:]]
-    if template := tokenizer.chat:
+    if tokenizer.chat:
         try:
-            return template.render(turns(*contents), prompt_reply=False).removeprefix(
-                template.bos * bool(tokenizer.before)
-            )
+            return render_chat(turns(*contents), tokenizer)
         except GGToolsError:
             pass  # A template that needs more than plain turns must not stop calibration.
     return "\n".join(f"{'QA'[i % 2]}: {content}" for i, content in enumerate(contents))

@@ -109,7 +109,9 @@ class AdapterCheck:
     def _batches(self, comparison: Comparison[Model], tokens: int) -> Iterable[np.ndarray]:
         context = comparison.exact_context
         if tokenizer := self.source.tokenizer:
-            return prompts.batches(tokenizer, prompts.passages(self.text), tokens, context)
+            return prompts.batches(
+                tokenizer, prompts.passages(self.text, tokenizer), tokens, context
+            )
         if self.text:
             raise GGToolsError("--text needs a source with a tokenizer")
         return [prompts.random_batch(comparison.source.embedding.tensor.rows, tokens, context)]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ggtools.errors import GGToolsError, file_errors
+from ggtools.errors import GGToolsError
+from ggtools.model import corpus
 from ggtools.model.text import SEQUENCE_LENGTH, Encoder, as_prompts
 
 _PROMPT = (
@@ -15,26 +16,12 @@ _PROMPT = (
     "recipes were priceless.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
     "Paris is the capital of France, and water boils at 100 degrees. "
 )
-_PASSAGE_CHARACTERS = 20_000
 _BATCH_TOKENS = 1024
 
 
-def passages(text: Path | None) -> Iterator[str]:
-    """A text in pieces that end with a word. Without a file, a built-in one, endlessly."""
-    if text is None:
-        yield from itertools.repeat(_PROMPT)
-        return
-    with file_errors("read", text), open(text, encoding="utf-8-sig") as stream:
-        rest = ""
-        try:
-            while more := stream.read(_PASSAGE_CHARACTERS):
-                cut = more.rfind(" ") if len(more) == _PASSAGE_CHARACTERS else -1
-                cut = cut if cut > 0 else len(more)
-                yield rest + more[:cut]
-                rest = more[cut:]
-        except UnicodeDecodeError:
-            raise GGToolsError(f"{text} is not UTF-8 text") from None
-        yield rest
+def passages(text: Path | None, tokenizer: Encoder | None) -> Iterator[str]:
+    """Without a file, a built-in text, endlessly."""
+    return itertools.repeat(_PROMPT) if text is None else corpus.passages(text, tokenizer)
 
 
 def batches(

@@ -212,7 +212,7 @@ class _Verification:
             if problems := container_problems(candidate.checkpoint):
                 raise UnloadableError(problems[0])
             model = build_from_gguf(candidate.checkpoint)
-            sample = next(prompts.passages(self.text)) if self.text else None
+            sample = next(prompts.passages(self.text, None), "") if self.text else None
             about_tokens = _check_tokens(self.source, candidate.checkpoint, sample)
         except UnloadableError as error:
             candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
@@ -272,7 +272,9 @@ class _Verification:
 
     def _batches(self, source: TextNetwork, context: int, takes_text: bool) -> Iterable[np.ndarray]:
         if (takes_text or self.text) and (tokenizer := self.source.tokenizer):
-            return prompts.batches(tokenizer, prompts.passages(self.text), self.tokens, context)
+            return prompts.batches(
+                tokenizer, prompts.passages(self.text, tokenizer), self.tokens, context
+            )
         if self.text:
             raise GGToolsError("--text needs a source with a tokenizer")
         return [prompts.random_batch(source.embedding.tensor.rows, self.tokens, context)]

@@ -17,6 +17,7 @@ from ggtools.dtypes import F32, DType
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import imatrix
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.model.corpus import calibration_text
 from ggtools.model.pooling import Embedder
 from ggtools.model.run import computing
 from ggtools.model.text import SEQUENCE_LENGTH
@@ -48,7 +49,9 @@ class Calibrator:
         self.model = subject.model
         self.tokenizer = subject.tokenizer
         self.text = (
-            sample.built_in_text(self.tokenizer) if text is None else LocalFile.at(text).text()
+            sample.built_in_text(self.tokenizer)
+            if text is None
+            else calibration_text(LocalFile.at(text).path, self.tokenizer)
         )
 
     def ids(

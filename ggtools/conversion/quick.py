@@ -12,6 +12,7 @@ from ggtools.conversion.subject import Subject
 from ggtools.dtypes import DType
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.model.corpus import calibration_text
 from ggtools.model.network import Model
 from ggtools.model.run import computing
 from ggtools.pipeline.execute import Filling
@@ -49,7 +50,9 @@ class QuickCalibration:
             ids = tokenizer.before + tokenizer.encode(_SENTENCE)
             self._ids = np.array([ids[: min(TOKENS, context)]])
         else:
-            found = sample.tokenize(tokenizer, LocalFile.at(text).text(), TEXT_TOKENS)
+            found = sample.tokenize(
+                tokenizer, calibration_text(LocalFile.at(text).path, tokenizer), TEXT_TOKENS
+            )
             length = min(TEXT_TOKENS, context)
             self._ids = sample.spread(found, tokenizer.before, TEXT_TOKENS, length, _EXCERPT)
 

@@ -78,12 +78,13 @@ def test_each_name_is_sought_first_in_its_own_lineage():
             assert next(families.registered(statement, object, name)).__module__ == each.__module__
 
 
-def test_a_conversion_imports_one_lineage_and_no_forward_pass(out):
+@pytest.mark.parametrize(("quant", "calibrates"), [("q8_0", False), ("q4_k", True)])
+def test_a_conversion_imports_one_lineage_and_only_what_it_runs(out, quant, calibrates):
     script = "import sys, ggtools; ggtools.convert(*sys.argv[1:]); print(*sys.modules)"
-    command = [sys.executable, "-c", script, MINI, out, "q4_k"]
+    command = [sys.executable, "-c", script, MINI, out, quant]
     modules = subprocess.check_output(command, text=True).split()
     assert [n for n in families.lineages() if f"ggtools.families.{n}" in modules] == ["llama"]
-    assert "ggtools.model.network" not in modules
+    assert ("ggtools.model.network" in modules) == calibrates
 
 
 @pytest.mark.parametrize(

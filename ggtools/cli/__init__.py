@@ -1,5 +1,6 @@
 """The command line: parse, call one function, print. Exit status 1 is "differs", 2 "bad input"."""
 
+import atexit
 import gc
 import io
 import os
@@ -38,6 +39,7 @@ def main() -> None:
     # We make our own threads. OpenBLAS's would only take time to start and then sit idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # Headers make many small objects and no cycles.
+    atexit.register(gc.freeze)  # Spares Python a last search for them.
     exits.interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

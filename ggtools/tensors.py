@@ -33,8 +33,11 @@ class Tensor(ABC):
     """Ranges that start and end on multiples of this many rows waste no reading."""
 
     def __init__(self, shape: Shape, dtype: DType, origin: DType | None = None) -> None:
-        self.shape, self.dtype, self.origin = shape, dtype, origin or dtype
-        self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
+        self.shape = shape
+        self.dtype = dtype
+        self.origin = origin or dtype
+        self.rows = math.prod(shape[:-1])
+        self.columns = shape[-1] if shape else 1
         self.count = self.rows * self.columns
 
     @property
@@ -83,7 +86,8 @@ class Tensor(ABC):
 class Stored(Tensor):
     def __init__(self, file: File, offset: int, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
-        self.file, self.offset = file, offset
+        self.file = file
+        self.offset = offset
 
     def read(self, start: int, stop: int) -> Rows:
         width = self.dtype.nbytes(self.columns)
@@ -123,7 +127,9 @@ class Zeros(Tensor):
 class Window(Tensor):
     def __init__(self, base: Tensor, first: int, shape: Shape) -> None:
         super().__init__(shape, base.dtype, base.origin)
-        self.base, self.first, self.grain = base, first, base.grain
+        self.base = base
+        self.first = first
+        self.grain = base.grain
 
     def read(self, start: int, stop: int) -> Rows:
         return self.base.read(self.first + start, self.first + stop)
@@ -138,11 +144,14 @@ class Stacked(Tensor):
     """The rows of equally tall parts, one after another."""
 
     def __init__(self, parts: Sequence[Tensor], shape: Shape) -> None:
-        dtypes, origins = {part.dtype for part in parts}, {part.origin for part in parts}
+        dtypes = {part.dtype for part in parts}
+        origins = {part.origin for part in parts}
         super().__init__(
             shape, *(each.pop() if len(each) == 1 else F32 for each in (dtypes, origins))
         )
-        self.parts, self.height, self.grain = parts, parts[0].rows, parts[0].grain
+        self.parts = parts
+        self.height = parts[0].rows
+        self.grain = parts[0].grain
 
     def window(self, first: int, shape: Shape) -> Tensor:
         index, offset = divmod(first, self.height)
@@ -154,7 +163,8 @@ class Stacked(Tensor):
     def read(self, start: int, stop: int) -> Rows:
         pieces = []
         for index in range(start // self.height, -(-stop // self.height)):
-            part, top = self.parts[index], index * self.height
+            part = self.parts[index]
+            top = index * self.height
             rows = max(start - top, 0), min(stop - top, self.height)
             same = part.dtype == self.dtype
             pieces.append(part.read(*rows) if same else part.values(*rows).view(np.uint8))
@@ -164,7 +174,9 @@ class Stacked(Tensor):
 class RowSelection(Tensor):
     def __init__(self, base: Tensor, period: int, order: Sequence[int], shape: Shape) -> None:
         super().__init__(shape, base.dtype, base.origin)
-        self.base, self.period, self.order = base, period, np.asarray(order)
+        self.base = base
+        self.period = period
+        self.order = np.asarray(order)
         self.grain = math.lcm(len(order), base.grain) if len(order) < 512 else base.grain
 
     def _base_rows(self, start: int, stop: int) -> np.ndarray:
@@ -200,7 +212,9 @@ class Mapped(Tensor):
         self, base: Tensor, function: Callable[[Floats], Floats], shape: Shape | None = None
     ) -> None:
         super().__init__(shape or base.shape, F32, base.origin)
-        self.base, self.function, self.grain = base, function, base.grain
+        self.base = base
+        self.function = function
+        self.grain = base.grain
 
     def read(self, start: int, stop: int) -> Rows:
         with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
@@ -231,7 +245,8 @@ class Transposed(Tensor):
         self.base = base
 
     def read(self, start: int, stop: int) -> Rows:
-        height, pieces = self.shape[-2], []
+        height = self.shape[-2]
+        pieces = []
         for index in range(start // height, -(-stop // height)):
             wanted = slice(max(start - index * height, 0), stop - index * height)
             pieces.append(transpose(_RECENT.matrix(self.base, index)[:, wanted]))
@@ -242,7 +257,8 @@ class _Matrix:
     """One of a tensor's matrices, read by the first thread that needs it."""
 
     def __init__(self, tensor: Tensor, index: int) -> None:
-        self.tensor, self.rows = tensor, (index * tensor.shape[-2], (index + 1) * tensor.shape[-2])
+        self.tensor = tensor
+        self.rows = (index * tensor.shape[-2], (index + 1) * tensor.shape[-2])
         self.item_size = F32.size if tensor.dtype.quantized else tensor.dtype.size
         self.nbytes = tensor.shape[-2] * tensor.columns * self.item_size
         self._items: np.ndarray | None = None
@@ -302,7 +318,8 @@ class Interleaved(Tensor):
 
     def __init__(self, even: Tensor, odd: Tensor) -> None:
         super().__init__((*even.shape[:-1], 2 * even.columns), F32, even.origin)
-        self.pair, self.grain = (even, odd), even.grain
+        self.pair = (even, odd)
+        self.grain = even.grain
 
     def read(self, start: int, stop: int) -> Rows:
         both = np.stack([tensor.values(start, stop) for tensor in self.pair], axis=-1)

@@ -41,12 +41,14 @@ def allocate(tensors: Mapping[str, Options], budget: int, least: int) -> dict[st
                 np.copyto(new_costs[steps:], costs[:kept] + cost, where=better)
                 np.copyto(new_used[steps:], used[:kept] + extra, where=better)
                 pick[steps:][better] = index
-        costs, used = new_costs, new_used
+        costs = new_costs
+        used = new_used
         picks.append(pick)
 
     reachable = np.isfinite(costs)
     enough = min(least - floor, used[reachable].max())
-    total, chosen = int(np.where(reachable & (used >= enough), costs, np.inf).argmin()), {}
+    total = int(np.where(reachable & (used >= enough), costs, np.inf).argmin())
+    chosen = {}
     for (name, options), pick in zip(reversed(list(tensors.items())), reversed(picks), strict=True):
         chosen[name] = list(options)[pick[total]]
         total -= -(-(options[chosen[name]][0] - smallest[name]) // unit)

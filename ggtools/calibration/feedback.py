@@ -130,7 +130,8 @@ class _Panel:
         if dtype.block == PANEL:
             return encode(wanted.view(np.uint8), F32, dtype, self.whole)
         gains, guides = self.in_blocks
-        errors, blocks = np.empty_like(wanted), []
+        errors = np.empty_like(wanted)
+        blocks = []
         for block, guide in zip(_panels(len(gains), _SMALL_BLOCK), guides, strict=True):
             shift = errors[:, : block.start] @ gains[: block.start, block]
             adjusted = _within_reach(wanted[:, block], shift)

@@ -27,7 +27,7 @@ from ggtools.model.parts import (
     Sum,
     sigmoid,
     silu,
-)  # fmt: skip
+)
 from ggtools.model.pooling import Activation, PooledHead
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import for_each
@@ -65,11 +65,13 @@ def _slope(function: Callable[[Floats], Floats], x: Floats) -> Floats:
 
 @back.register
 def _(part: Linear, x: Floats, g: Floats, run: Tracing) -> Floats:
-    tensor, flat = part.weight.tensor, g.reshape(-1, g.shape[-1])
+    tensor = part.weight.tensor
+    flat = g.reshape(-1, g.shape[-1])
     out = np.zeros((len(flat), tensor.columns), np.float32)
     halves = slice(0, tensor.columns // 2), slice(tensor.columns // 2, None)
     for start, stop in tensor.chunks(1 << 23):
-        rows, values = flat[:, start:stop], tensor.values(start, stop)
+        rows = flat[:, start:stop]
+        values = tensor.values(start, stop)
 
         def add(half: slice, rows: Floats = rows, values: Floats = values) -> None:
             out[:, half] += rows @ values[:, half]
@@ -81,7 +83,8 @@ def _(part: Linear, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: Norm, x: Floats, g: Floats, run: Tracing) -> Floats:
-    rows, g = x.reshape(-1, part.size), g.reshape(-1, part.size)
+    rows = x.reshape(-1, part.size)
+    g = g.reshape(-1, part.size)
     rows = rows - rows.mean(axis=1, keepdims=True) if part.centered else rows
     g = g * part.weight.tensor.array() if part.weight else g
     variance = np.square(rows).mean(axis=1, keepdims=True) + part.norm_epsilon
@@ -137,7 +140,8 @@ def _(part: Gated, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: FeedForward, x: Floats, g: Floats, run: Tracing) -> Floats:
-    up, gate = part.up(x, run), part.gate(x, run) if part.gate else None
+    up = part.up(x, run)
+    gate = part.gate(x, run) if part.gate else None
     g = back(part.down, part.combine(gate, up), g, run)
     total = back(part.up, x, g * _slope(lambda u: part.combine(gate, u), up), run)
     if part.gate and gate is not None:
@@ -147,8 +151,10 @@ def _(part: FeedForward, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: Experts, x: Floats, g: Floats, run: Tracing) -> Floats:
-    flat, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, x.shape[-1])
-    seen, total = part.input_norm(flat, run) if part.input_norm else flat, np.zeros_like(g)
+    flat = x.reshape(-1, x.shape[-1])
+    g = g.reshape(-1, x.shape[-1])
+    seen = part.input_norm(flat, run) if part.input_norm else flat
+    total = np.zeros_like(g)
     for expert, tokens, shares in part.route(flat, run):
         total[tokens] += back(part.expert(expert), seen[tokens], g[tokens] * shares, run)
     return (back(part.input_norm, flat, total, run) if part.input_norm else total).reshape(x.shape)
@@ -182,8 +188,10 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
     def one(s: int) -> None:
         # Axes: KV head, query head within it, position, and then position or size.
         shares = part.shares(queries[s], keys[s], run.positions)
-        q, wanted = queries[s].transpose(1, 2, 0, 3), g[s].transpose(1, 2, 0, 3)
-        k, v = keys[s].swapaxes(0, 1)[:, None], values[s].swapaxes(0, 1)[:, None]
+        q = queries[s].transpose(1, 2, 0, 3)
+        wanted = g[s].transpose(1, 2, 0, 3)
+        k = keys[s].swapaxes(0, 1)[:, None]
+        v = values[s].swapaxes(0, 1)[:, None]
         scores = wanted @ v.swapaxes(2, 3)
         scores -= np.vecdot(scores, shares)[..., None]
         scores *= shares
@@ -205,7 +213,8 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
     if part.kv_source_layer is not None:
         # Layers that share keys and values pass their gradients down.
         later = run.shared.pop(("gradient", part.kv_source_layer), (0, 0))
-        to_keys, to_values = to_keys + later[0], to_values + later[1]
+        to_keys = to_keys + later[0]
+        to_values = to_values + later[1]
         if part.key is None:
             run.shared["gradient", part.kv_source_layer] = to_keys, to_values
     if part.key:
@@ -217,8 +226,11 @@ def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
 @back.register
 def _(part: DeltaNet, x: Floats, g: Floats, run: Tracing) -> Floats:
     """As if each position read back only its own value, and queries and keys mattered as much."""
-    mixed, gate, recalled = part.mixed(x, run), part.gate(x, run), part.recall(x, run)
-    g, values = back(part.output, recalled * silu(gate), g, run), slice(-recalled.shape[-1], None)
+    mixed = part.mixed(x, run)
+    gate = part.gate(x, run)
+    recalled = part.recall(x, run)
+    g = back(part.output, recalled * silu(gate), g, run)
+    values = slice(-recalled.shape[-1], None)
     to_mixed = np.zeros_like(mixed)
     to_mixed[..., values] = back(part.norm, mixed[..., values], g * silu(gate), run) * 2**0.5
     return back(part.mixed, x, to_mixed, run) + back(

@@ -33,7 +33,8 @@ def built_in_text(tokenizer: Encoder) -> str:
 
 def tokenize(tokenizer: Encoder, text: str, most: int) -> np.ndarray:
     """The text's ids. Of a text much longer than `most` tokens, only evenly spaced passages."""
-    passage, wanted = 4096, 2 * most * _CHARACTERS_PER_TOKEN
+    passage = 4096
+    wanted = 2 * most * _CHARACTERS_PER_TOKEN
     step = max(len(text) * passage // wanted, passage)
     text = "".join(text[start : start + passage] for start in range(0, len(text), step))
     ids = np.array(tokenizer.encode(text), np.intp)

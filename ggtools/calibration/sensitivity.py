@@ -28,7 +28,8 @@ from ggtools.quant.codec import Floats, Guidance, decode, encode
 from ggtools.tensors import Tensor
 
 _LOGITS_AT_ONCE = 1 << 25
-_SAMPLED_RUNS, _RUN_ROWS = 8, 16
+_SAMPLED_RUNS = 8
+_RUN_ROWS = 16
 _BATCH_TOKENS = 1024
 _BACKWARD_WORK = 3
 """Of a layer, in forward passes."""
@@ -66,7 +67,8 @@ class _RoundingErrors:
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
-    flat, out = x.reshape(-1, x.shape[-1]), []
+    flat = x.reshape(-1, x.shape[-1])
+    out = []
     step = max(_LOGITS_AT_ONCE // model.head.output.weight.tensor.rows, 1)
     for rows in (flat[start : start + step] for start in range(0, len(flat), step)):
         g = softmax(model.logits(rows, Run(run.ids, run.threads)))
@@ -147,7 +149,8 @@ def measure_sensitivity(
 
     random = np.random.default_rng(0)
     batches = np.array_split(ids, min(-(-ids.size // _BATCH_TOKENS), len(ids)))
-    looked_up, done = np.zeros(model.embedding.tensor.columns, np.float32), 0
+    looked_up = np.zeros(model.embedding.tensor.columns, np.float32)
+    done = 0
 
     def advance(work: int) -> None:
         nonlocal done
@@ -180,7 +183,9 @@ def _measured_costs(
     tensor: Tensor, types: Iterable[DType], known: Sensitivity
 ) -> dict[DType, float]:
     """From encoding a sample of the tensor's rows."""
-    rows, guidance, costs = _sample_rows(tensor), Guidance(known.columns), {}
+    rows = _sample_rows(tensor)
+    guidance = Guidance(known.columns)
+    costs = {}
     remaining = 1.0 if known.heads is None else HeadFeedback(known.heads).remaining
     for dtype in types:
         errors = decode(encode(rows.view(np.uint8), F32, dtype, guidance), dtype) - rows

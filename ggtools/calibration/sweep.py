@@ -27,8 +27,11 @@ class Sweep:
         sink: Sink,
         threads: int,
     ) -> None:
-        self.tensors, self.wanted, self.sensitivities = tensors, wanted, sensitivities
-        self.sink, self.threads = sink, threads
+        self.tensors = tensors
+        self.wanted = wanted
+        self.sensitivities = sensitivities
+        self.sink = sink
+        self.threads = threads
         self.pending = {(name, e): None for name in wanted for e in self._experts(name)}
 
     def _experts(self, name: str) -> Iterable[int | None]:
@@ -38,7 +41,8 @@ class Sweep:
     def _encode(self, readers: Sequence[tuple[str, int | None]], feedback: Feedback | None) -> None:
         def encode_rows(job: tuple[str, Tensor, int, int, int]) -> None:
             name, matrix, top, start, stop = job
-            values, known = matrix.values(start, stop), self.sensitivities.get(name)
+            values = matrix.values(start, stop)
+            known = self.sensitivities.get(name)
             heads = None if known is None or known.heads is None else HeadFeedback(known.heads)
             guidance = Guidance(known.looked_up) if known and known.looked_up is not None else None
             for dtype in self.wanted[name]:
@@ -65,7 +69,8 @@ class Sweep:
         if not (readers := [reader for reader in seen.readers if reader in self.pending]):
             return
         # A tied embedding is also looked up, and errors there cannot offset one another.
-        known, extra = self.sensitivities.get(readers[0][0]), None
+        known = self.sensitivities.get(readers[0][0])
+        extra = None
         if known and known.looked_up is not None:
             extra = known.looked_up / max((known.columns - known.looked_up).mean(), 1e-30)
         self._encode(readers, Feedback(seen.rows, self.threads, extra))

@@ -41,7 +41,8 @@ class Predictions:
     """The source's, at some positions. A target of -1 is unknown."""
 
     def __init__(self, logits: Floats, targets: np.ndarray) -> None:
-        self.logits, self.targets = logits, targets
+        self.logits = logits
+        self.targets = targets
         self.log_chances = log_softmax(logits)
         self.chances = np.exp(self.log_chances)
 
@@ -81,7 +82,8 @@ class Score:
         self._predicted += int((source.targets >= 0).sum())
 
     def agreement(self, layer_errors: list[float]) -> Agreement:
-        kl, cpu_kl = np.concatenate(self._kl), np.concatenate(self._cpu_kl)
+        kl = np.concatenate(self._kl)
+        cpu_kl = np.concatenate(self._cpu_kl)
         predicted = max(self._predicted, 1)
         return Agreement(
             tokens=len(kl),

@@ -80,7 +80,8 @@ def rows_beyond(
     length = next((n for n in _SEGMENT_LENGTHS if columns % n == 0), columns)
     written = file.any(axis=1, keepdims=True)
     source, file = (each.reshape(len(each), -1, length) for each in (source, file))
-    energy, errors = np.vecdot(source, source), file - source
+    energy = np.vecdot(source, source)
+    errors = file - source
     limit = allowed.segment**2 * np.maximum(energy, energy.mean(axis=1, keepdims=True))
     nearby = energy.max() if allowed.rows_interact else energy.mean()
     # Error that spills into a row never leaves it blank.

@@ -116,7 +116,8 @@ class _Batch:
                 file.layer_surprises.append(_layer_error(start, twin, got))
 
     def score(self) -> None:
-        count, width = self.ids.size, self.state.shape[-1]
+        count = self.ids.size
+        width = self.state.shape[-1]
         targets = np.pad(self.ids[:, 1:], ((0, 0), (0, 1)), constant_values=-1).ravel()
         step = max(_LOGITS_AT_ONCE // self.source.head.output.weight.tensor.rows, 64)
         for start in range(0, count, step):
@@ -145,7 +146,8 @@ def run_side_by_side(
     progress: Progress | None,
 ) -> None:
     """Each batch is (sequences, positions). Layers are probed on the first."""
-    layers, done = len(source.layers), 0
+    layers = len(source.layers)
+    done = 0
     for number, ids in enumerate(batches):
         probed = _probed_tokens(ids.shape[1]) if number == 0 else 0
         batch = _Batch(source, files, ids, threads, probed)

@@ -19,7 +19,8 @@ class Plot:
     """Made before the measuring, so that it refuses early."""
 
     def __init__(self, path: StrPath, inputs: Sequence[Path], force: bool) -> None:
-        self.path, self.force = Path(path), force
+        self.path = Path(path)
+        self.force = force
         self.format = self.path.suffix.lower().removeprefix(".")
         if self.format not in _FORMATS:
             raise GGToolsError(f"{path} must end in .{', .'.join(_FORMATS)}")

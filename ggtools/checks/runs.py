@@ -43,7 +43,8 @@ class SourceRun(Run):
         own_inputs, *twin_inputs = (Inputs(flat[rows]) for rows in (own, *twins))
 
         def compute(rows: tuple[int, int]) -> None:
-            stored, outputs = weight.tensor.read(*rows), slice(*rows)
+            stored = weight.tensor.read(*rows)
+            outputs = slice(*rows)
             own_inputs.times(stored, weight.tensor.dtype, out[own, outputs])
             if not any(fresh) and not any(each.tokens for each in twin_inputs):
                 return

@@ -50,7 +50,8 @@ class ScoreAgreement:
 
 
 def _cosines(first: Floats, second: Floats) -> np.ndarray:
-    one, other = first.astype(float), second.astype(float)
+    one = first.astype(float)
+    other = second.astype(float)
     lengths = np.linalg.norm(one, axis=1) * np.linalg.norm(other, axis=1)
     return np.asarray(np.vecdot(one, other) / lengths)
 

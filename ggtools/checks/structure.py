@@ -126,7 +126,8 @@ class Comparison(Walk, Generic[_Network]):
             self._report(Finding(departure))
 
     def _compare_context(self) -> None:
-        ours, theirs = self.source.context_length, self.file.context_length
+        ours = self.source.context_length
+        theirs = self.file.context_length
         if theirs != ours and theirs not in self._windows:
             self._report(
                 Finding(f"context length is {ours} in the source but {theirs} in the file")

@@ -40,7 +40,8 @@ from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 from ggtools.tokenizer.source import SourceEncoder
 
-DEFAULT_TOKENS, DEFAULT_TEXT_TOKENS = 64, 2048
+DEFAULT_TOKENS = 64
+DEFAULT_TEXT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
     header = Header(file)
     if not has_tokenizer(header):
         return [Finding("the file has no tokenizer, so none was checked", is_fault=False)]
-    runtime, encoder = RuntimeTokenizer(header), source.tokenizer
+    runtime = RuntimeTokenizer(header)
+    encoder = source.tokenizer
     if isinstance(encoder, SourceEncoder):
         try:
             check = TokenCheck(encoder, runtime)
@@ -139,7 +141,8 @@ def _check_tokens(source: Runnable, file: Checkpoint, text: str | None) -> list[
 
 def _kept_rows(source: Runnable, file: TextNetwork) -> int:
     """Other converters drop embedding rows that have no token."""
-    rows, every = file.embedding.tensor.rows, source.network.embedding.tensor.rows
+    rows = file.embedding.tensor.rows
+    every = source.network.embedding.tensor.rows
     tokenizer = source.tokenizer if rows < every else None
     if isinstance(tokenizer, SourceEncoder) and rows >= len(tokenizer.tokenizer.pieces.ids):
         return rows

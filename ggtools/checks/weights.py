@@ -20,7 +20,8 @@ _STEP_ERROR = 0.7
 """An RMS error, in steps. Rounding gives 0.29, and feedback somewhat more."""
 _REFITTED_ROWS = 0.02
 """An encoder that refits its scales misses in more than this share of rows. A fault is rarer."""
-_FEEDBACK_MISSES, _FEEDBACK_RATIO = 0.01, 0.85
+_FEEDBACK_MISSES = 0.01
+_FEEDBACK_RATIO = 0.85
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,10 @@ def _hint(pair: Pair, error: float) -> str:
 
 def _gross_fault(pair: Pair, experts: list[Sums]) -> str | None:
     """More error than the type explains, however the file was rounded."""
-    tensor, source = pair.file.tensor, pair.source.name
-    sums, allowed = sum(experts, Sums()), bounds_of(pair)
+    tensor = pair.file.tensor
+    source = pair.source.name
+    sums = sum(experts, Sums())
+    allowed = bounds_of(pair)
     if not math.isfinite(sums.xx):
         raise GGToolsError(f"the source's {source} holds NaN, Inf or absurdly large values")
     if not math.isfinite(sums.ee):
@@ -132,7 +135,8 @@ def _names(pairs: list[Pair]) -> str:
 
 def _miss_findings(missing: Mapping[Pair, Sums]) -> list[Finding]:
     if len(missing) > _MOST_LISTED:
-        sums, pairs = sum(missing.values(), Sums()), list(missing)
+        sums = sum(missing.values(), Sums())
+        pairs = list(missing)
         message = (
             f"the file was made from other weights, such as the base model's or another "
             f"checkpoint's, or was quantized twice: {100 * sums.misses / sums.count:.2g}% of the "
@@ -156,7 +160,8 @@ def _update_findings(updates: Mapping[Pair, Update]) -> list[Finding]:
         wrong = dict(updates)
     if not wrong:
         return []
-    share, pairs = pooled(list(wrong.values())).share, list(wrong)
+    share = pooled(list(wrong.values())).share
+    pairs = list(wrong)
     message = f"the file holds {share:z.0%} of the adapter's update to {_names(pairs)}"
     hint = "; it seems to be made from the base model" if abs(share) < 0.25 else ""
     return [Finding(message + hint, _first_layer(pairs))]

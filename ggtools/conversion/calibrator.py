@@ -41,7 +41,8 @@ class Calibrator:
     def __init__(
         self, model: Checkpoint, text: StrPath | None, threads: int, progress: Progress | None
     ) -> None:
-        self.threads, self.progress = threads, progress
+        self.threads = threads
+        self.progress = progress
         subject = Subject.of(model)
         self._subject = subject
         self.tensors = subject.tensors

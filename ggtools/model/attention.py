@@ -58,8 +58,10 @@ def yarn_divisors(
         pairs * math.log(original / (2 * math.pi * beta)) / math.log(base) for beta in betas
     )
     if rounded:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)
     return np.asarray(1 / (1 - slowed + slowed / factor))
 

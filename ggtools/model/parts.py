@@ -255,7 +255,8 @@ class Experts(Part):
         seen = self.input_norm(rows, run) if self.input_norm else rows
         out = np.zeros_like(rows)
         for group in self._groups(rows, run):
-            routes, stack = list(group), self.stack
+            routes = list(group)
+            stack = self.stack
             inputs = seen[np.concatenate([route.tokens for route in routes])]
             gate = stack.gate.by_expert(inputs, routes, run) if stack.gate else None
             hidden = stack.combine(gate, stack.up.by_expert(inputs, routes, run))

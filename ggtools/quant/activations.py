@@ -5,7 +5,8 @@ import numpy as np
 from ggtools.dtypes import DType
 from ggtools.quant.codec import Floats
 
-SMALL_BLOCK, LARGE_BLOCK = 32, 256
+SMALL_BLOCK = 32
+LARGE_BLOCK = 256
 
 
 def activation_block(dtype: DType) -> int | None:

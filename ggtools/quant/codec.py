@@ -192,7 +192,8 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
     """Store rows as `target`, refusing NaN, infinity and values that `target` cannot hold."""
     rows = np.ascontiguousarray(rows)
     if source not in FLOATS:
-        rows, source = decode(rows, source).view(np.uint8), F32
+        rows = decode(rows, source).view(np.uint8)
+        source = F32
     if target in FLOATS:
         out, peak = _cast(rows, source, target)
         fits = peak < _ROUNDS_TO_INFINITY.get(target, np.inf)

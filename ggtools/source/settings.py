@@ -17,7 +17,8 @@ def _is_number(value: object) -> bool:
 
 class Settings:
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
-        self.values, self.origin = values, origin
+        self.values = values
+        self.origin = origin
 
     def spelling(self, key: str) -> str:
         return key

@@ -15,7 +15,8 @@ _TYPES = ("F8_E4M3", "F8_E5M2", "I8")
 
 class _Scaled(Decoded):
     def __init__(self, module: Module, weight: str, scale: str, tile: Sequence[int]) -> None:
-        self.weight, self.scales = module.take(weight, *_TYPES), module.take(scale)
+        self.weight = module.take(weight, *_TYPES)
+        self.scales = module.take(scale)
         super().__init__(self.weight.shape)
         module.require(len(self.shape) in (2, 3), weight, self.weight)
         self.zeros = None
@@ -37,7 +38,8 @@ class _Scaled(Decoded):
     def _for_rows(self, numbers: Stored, start: int, stop: int) -> Floats:
         matrix, row = np.divmod(np.arange(start, stop), self.height)
         band = matrix * self.grid[0] + row // self.tile[0]
-        first, width = int(band[0]), self.grid[1]
+        first = int(band[0])
+        width = self.grid[1]
         values = flat(numbers, first * width, (int(band[-1]) + 1) * width).values()
         return np.asarray(values.reshape(-1, width)[band - first])
 

@@ -18,7 +18,8 @@ class _BitsAndBytes(Decoded):
     """One flat run of table indices, with a scale, itself perhaps quantized, for each block."""
 
     def __init__(self, module: Module, state_name: str) -> None:
-        stored, origin = module.take(state_name, "U8"), module.prefix + state_name
+        stored = module.take(state_name, "U8")
+        origin = module.prefix + state_name
         state = Settings(parse_json(raw_bytes(stored, 0, stored.count).tobytes(), origin), origin)
         super().__init__(tuple(state.items("shape", int, 2)))
         self.block = state.count("blocksize")
@@ -49,7 +50,8 @@ class _BitsAndBytes(Decoded):
         )
 
     def compute(self, start: int, stop: int) -> Floats:
-        begin, end = start * self.columns, stop * self.columns
+        begin = start * self.columns
+        end = stop * self.columns
         first, before = divmod(begin, self.block)
         groups = np.arange(before, before + end - begin) // self.block if before else self.block
         codes = raw_bytes(self.codes, begin // 2, end // 2)
@@ -73,12 +75,14 @@ class _Mxfp4(Tensor):
     def __init__(self, module: Module) -> None:
         blocks = module.take("_blocks", "U8")
         module.require(len(blocks.shape) == 4 and blocks.columns == 16, "_blocks", blocks)
-        self.blocks, self.scales = blocks, module.take("_scales", "U8", shape=blocks.shape[:3])
+        self.blocks = blocks
+        self.scales = module.take("_scales", "U8", shape=blocks.shape[:3])
         self.name = module.prefix
         super().__init__((*blocks.shape[:2], 32 * blocks.shape[2]), DTYPES["MXFP4"])
 
     def read(self, start: int, stop: int) -> Rows:
-        exponents, per_row = self.scales.read(start, stop).ravel(), self.scales.columns
+        exponents = self.scales.read(start, stop).ravel()
+        per_row = self.scales.columns
         if exponents.max() > _LARGEST_EXPONENT:
             raise GGToolsError(f"tensor {self.name}_scales holds NaN or Inf values")
         # A byte holds weights 2j and 2j+1 here, but j and j+16 in GGUF.

@@ -36,7 +36,8 @@ class _PackedRows(Decoded):
     def __init__(self, module: Module, bits: int) -> None:
         stated = module.take("weight_shape", "I64", "I32", shape=(2,))
         super().__init__(tuple(int(size) for size in stated.array()))
-        self.bits, per_word = bits, 32 // bits
+        self.bits = bits
+        per_word = 32 // bits
         self.packed = module.take(
             "weight_packed", "I32", shape=(self.rows, -(-self.columns // per_word))
         )
@@ -57,7 +58,8 @@ class _PackedRows(Decoded):
         zeros = (
             _unpack_rows(self.zeros, start, stop, self.bits) if self.zeros else 1 << self.bits - 1
         )
-        codes, scales = self.packed.read(start, stop), self.scales.values(start, stop)
+        codes = self.packed.read(start, stop)
+        scales = self.scales.values(start, stop)
         return decode_scaled(codes, f"U{self.bits}", self.columns, scales, self.groups, zeros)
 
 
@@ -65,7 +67,8 @@ class _PackedColumns(Decoded):
     """GPTQ and AWQ store the transpose. GPTQ packs along the inputs, AWQ along the outputs."""
 
     def __init__(self, module: Module, bits: int, form: str, group_size: int) -> None:
-        packed, scales = module.take("qweight", "I32"), module.take("scales")
+        packed = module.take("qweight", "I32")
+        scales = module.take("scales")
         self.bits = bits
         self.awq = form == "gemm"
         # The older format stores each zero less one. GPTQModel (utils/model.py) subtracts from
@@ -100,7 +103,8 @@ def decode_compressed_tensors(tensors: dict[str, Tensor], settings: Settings) ->
         extra = settings.section(key)
         if extra.values and extra.word("format", "") != "dense":
             raise settings.error(key, "which cannot be decoded")
-    form, groups = settings.word("format", ""), settings.section("config_groups")
+    form = settings.word("format", "")
+    groups = settings.section("config_groups")
     if form not in ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"):
         raise settings.error("format", "which cannot be decoded")
     schemes = [groups.section(name).section("weights") for name in groups.values]

@@ -15,7 +15,8 @@ class Module:
     """The tensors that together make one weight. Each leaves the checkpoint when it is taken."""
 
     def __init__(self, tensors: dict[str, Tensor], prefix: str) -> None:
-        self.tensors, self.prefix = tensors, prefix
+        self.tensors = tensors
+        self.prefix = prefix
 
     def __contains__(self, part: str) -> bool:
         return self.prefix + part in self.tensors

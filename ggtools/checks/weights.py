@@ -16,6 +16,9 @@ from ggtools.quant.rounding import LEVELS
 from ggtools.tensors import Tensor
 
 _MOST_LISTED = 3
+_BULK_ROWS = 256
+_OUTLIER = 8
+"""Times the median magnitude in a row."""
 _STEP_ERROR = 0.7
 """An RMS error, in steps. Rounding gives 0.29, and feedback somewhat more."""
 _REFITTED_ROWS = 0.02
@@ -58,6 +61,18 @@ def _gain(pair: Pair, sums: Sums) -> float | None:
     return xv / sums.xx if xv > slack * sums.xx or xv > slack * vv else None
 
 
+def _bulk(pair: Pair, expert: int, experts: int) -> Sums:
+    """Of some rows, without their outliers, which a codebook's few magnitudes cannot reach."""
+    height = pair.file.tensor.rows // experts
+    rows = expert * height, expert * height + min(height, _BULK_ROWS)
+    x = pair.source.tensor.values(*rows)
+    errors = pair.file.tensor.values(*rows) - x
+    usual = abs(x) <= _OUTLIER * np.median(abs(x), axis=1, keepdims=True)
+    x = x[usual].astype(float)
+    errors = errors[usual].astype(float)
+    return Sums(count=len(x), xx=float(x @ x), xe=float(x @ errors), ee=float(errors @ errors))
+
+
 def _hint(pair: Pair, error: float) -> str:
     if is_query_or_key(pair) and error > 0.5:
         return "; check the order of its rows for this architecture's RoPE"
@@ -81,7 +96,11 @@ def _gross_fault(pair: Pair, experts: list[Sums]) -> str | None:
     nearest = has_levels(pair) and not sums.misses and not sums.rows_beyond
     only_signs = tensor.dtype.name == "Q1_0"  # Its levels are the nearest under any scale.
     for index, each in enumerate(experts if only_signs or not nearest else ()):
-        if gain := _gain(pair, each):
+        gain = _gain(pair, each)
+        if gain and not has_levels(pair):
+            bulk = _gain(pair, _bulk(pair, index, len(experts)))
+            gain = gain if bulk and (bulk > 1) == (gain > 1) else None
+        if gain:
             where = f", in expert {index}" if len(experts) > 1 else ""
             return f"is {gain:.4g} times the source's {source}{where}"
     # Outliers widen the steps, and so the error, beyond what is usual for the type.

@@ -223,6 +223,12 @@ def test_best_files_of_awkward_weights_pass_and_a_wrong_block_in_them_does_not(s
     assert f"(first: {row})" in ggtools.verify(sample, file.save(out)).faults[0]
 
 
+@pytest.mark.parametrize("mix", ["iq3_s", "iq3_xxs", "iq2_m", "iq2_xxs", "iq1_m"])
+def test_outliers_that_a_codebook_clips_are_no_fault(sample, out, mix):
+    change_projections(sample, AWKWARD["outlier columns"])
+    assert ggtools.convert(sample, out, mix, verify=True).files[0].report.ok
+
+
 def test_huge_columns_under_tiny_norms_are_no_fault(sample, out):
     def change(tensors):
         for name, weight in tensors.items():

@@ -10,9 +10,9 @@ SLOWDOWN = 1.07
 # Picoseconds for each weight, by llama-bench on two cores of a Zen 5. The fast types are those
 # that ggml-cpu/repack.cpp interleaves, on AVX2 and on ARM as well.
 _COSTS = {
-    "Q2_K": 14,
+    "Q2_K": 13,
     "Q3_K": 23,
-    "IQ4_XS": 24,
+    "IQ4_XS": 25,
     "Q4_K": 13,
     "IQ4_NL": 14,
     "Q4_0": 14,
@@ -22,13 +22,12 @@ _COSTS = {
     "Q5_1": 31,
     "Q6_K": 23,
     "Q8_0": 26,
-    # Estimates: the time of ggml's dot product, plus the 9 by which Q3_K's cost exceeds its own.
-    "IQ3_S": 47,
-    "IQ3_XXS": 40,
+    "IQ3_S": 62,
+    "IQ3_XXS": 43,
     "IQ2_S": 30,
-    "IQ2_XS": 33,
-    "IQ2_XXS": 33,
-    "IQ1_M": 29,
+    "IQ2_XS": 39,
+    "IQ2_XXS": 40,
+    "IQ1_M": 30,
     "IQ1_S": 31,
 }
 _COST_OF_A_BIT = 2.45  # Floats are limited by the memory's bandwidth.

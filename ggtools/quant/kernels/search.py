@@ -38,8 +38,8 @@ class Effort:
     """How many of them are tried, unless the search is asked to be thorough."""
     emphasis: float = 0.15
     """Extra weight on an error, per unit of (weight / RMS)**2. Large weights tend to meet
-    large inputs, and plain least squares shrinks them. For Q2_K to Q4_K, with measured
-    importance, none does better."""
+    large inputs, and plain least squares shrinks them. Where it is 0, none does better with
+    measured importance."""
 
 
 def _spans(*spans: float) -> tuple[tuple[float, float], ...]:
@@ -108,7 +108,7 @@ _IQ4 = Effort(_spans(-127, 113, -136, -109, -121, 119, -130, 107, -103, 92), 5)
 EFFORTS = {
     "Q8_0": Effort(_spans(127), 1),
     "Q4_0": Effort(_spans(-8, -7.2, -8.5, -7.8, -6.9, -8.3, -9, -6.1, 7.6, -8.7), 3),
-    "Q5_0": Effort(_spans(-16, -15.1, -14.1, -15.8, -16.4, 13, -14.8, -16.8, -12.3, -15.3), 3),
+    "Q5_0": Effort(_spans(-16, -15.1, -14.1, -15.8, -16.4, 13, -14.8, -16.8, -12.3, -15.3), 6, 0),
     "Q4_1": Effort(_Q4, 4),
     "Q5_1": Effort(_Q5, 4),
     "Q2_K": Effort(_Q2, 4, 0),

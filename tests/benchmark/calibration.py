@@ -9,7 +9,6 @@ from tests.support import oracles
 from tests.support.places import SAMPLES
 
 _MIXES = ("q4_k_m", "q3_k_m", "q2_k")
-_BEST = {(LARGE, "q4_k_m"), ("GPT-2", "q4_k_m")}
 _SOURCES = ("src/llama-grammar.cpp", "ggml/src/ggml-alloc.c", "common/arg.cpp", "src/unicode.cpp")
 
 
@@ -55,7 +54,7 @@ def generation_speed(bench, file):
 
 
 def _files(bench, model, mix):
-    methods = ["quick", "best"] if (model, mix) in _BEST else ["quick"]
+    methods = ["quick", "best"] if (model, mix) == (LARGE, "q4_k_m") else ["quick"]
     peer = bench.their_quant(model, mix, 32)
     return {"peer": peer} | {method: ours(bench, model, mix, method) for method in methods}
 

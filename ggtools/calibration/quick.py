@@ -50,7 +50,7 @@ class QuickRun(Run):
     changeable: Mapping[Entry, float]
     """Entries whose type the mix chose, each with the harm of rounding its whole file."""
     changes: dict[Entry, DType] = field(default_factory=dict)
-    _latest: list[_Measured] = field(default_factory=list)
+    _latest: _Measured | None = None
     _products: dict[Tensor, Floats] = field(default_factory=dict)
     """Of tensors whose parts, such as fused queries and keys, are multiplied one at a time."""
 
@@ -58,16 +58,16 @@ class QuickRun(Run):
         return Guidance(squares + _FLOOR * median, self.thorough)
 
     def _measure(self, name: str, x: Floats) -> _Measured:
-        if not self._latest or self._latest[0].x is not x:
+        if self._latest is None or self._latest.x is not x:
             flat = x.reshape(-1, x.shape[-1])
             squares = np.einsum("ij,ij->j", flat, flat)
             if not np.isfinite(squares.max()):
                 raise NotFiniteError(f"the inputs of {name} are not finite")
             median = _median(squares)
             suspect = outliers.may_have_outliers(squares, float(median))
-            self._latest[:] = [_Measured(x, self._guidance(squares, median), Inputs(flat), suspect)]
+            self._latest = _Measured(x, self._guidance(squares, median), Inputs(flat), suspect)
             self._products.clear()
-        return self._latest[0]
+        return self._latest
 
     def _guard(self, tensor: Tensor, measured: _Measured, matrices: int | None) -> None:
         entries = [each for each in self.filling.entries_of(tensor) if each in self.changeable]
@@ -98,21 +98,19 @@ class QuickRun(Run):
         tensor = self.tensors.get(weight.name)
         if tensor is None or not self.filling.entries_of(tensor):
             return super().multiply_experts(weight, x, routes)
-        self._measure(weight.name, x)
+        measured = self._measure(weight.name, x)
         height = tensor.shape[1]
         if (product := self._products.get(tensor)) is None:
             product = np.empty((len(x), height), np.float32)
-            self.filling.take(tensor, self._experts(tensor, x, routes, product))
+            self.filling.guide_rest(tensor, measured.guidance)
+            self.filling.take(tensor, self._experts(x, routes, product))
         if weight.tensor is not tensor:
             self._products[tensor] = product
             product = product.take(weight.tensor.rows_in(tensor)[: weight.tensor.shape[1]], axis=1)
         return product
 
-    def _experts(
-        self, tensor: Tensor, x: Floats, routes: Sequence[Route], product: Floats
-    ) -> list[Matrix]:
+    def _experts(self, x: Floats, routes: Sequence[Route], product: Floats) -> list[Matrix]:
         squares = np.square(x)
-        self.filling.guide_rest(tensor, self._latest[0].guidance)
         own = np.add.reduceat(squares, [route.rows.start for route in routes])
         own += _BORROWED_TOKENS * squares.mean(axis=0)
         return [

@@ -15,6 +15,7 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.projector import ARCHITECTURE, PREFIX, SOURCE_KEY
 from ggtools.parallel import for_each
+from ggtools.quant.codec import ROUNDS_TO_INFINITY
 from ggtools.quant.mixes import find_mix, fitting
 from ggtools.source import lora
 from ggtools.source.loading import Source
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from ggtools.families.common.vision.convert import ProjectorConverter
 
 TYPES = ("f16", "bf16", "f32", "q8_0")
-_F16_LIMIT = 65520.0  # The least that rounds to infinity.
 _NOT_KEPT = ("text_config", "audio_config", "quantization_config", "auto_map", "name_or_path")
 _LEFT_OUT = "only the text model is used; left out: "
 
@@ -69,7 +69,8 @@ def _overflowing(job: Job, threads: int) -> list[str]:
         raise GGToolsError(f"{listing(bad)} would hold NaN or Inf values")
     if blank := [n for n, tensor in tensors.items() if _is_matrix(n, tensor) and not peaks[n]]:
         raise GGToolsError(f"{listing(blank)} would be all zeros")
-    return [name for name in tensors if job.types[name] == F16 and peaks[name] >= _F16_LIMIT]
+    limit = ROUNDS_TO_INFINITY[F16]
+    return [name for name in tensors if job.types[name] == F16 and peaks[name] >= limit]
 
 
 def _public(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ Sink: TypeAlias = Callable[[str, DType, int, Rows], None]
 ENCODABLE = (*FLOATS, *LAYOUTS, *CODEBOOK_LAYOUTS, MXFP4)
 
 
-_ROUNDS_TO_INFINITY = {F16: 65520.0, BF16: 2.0**128 - 2.0**119}
+ROUNDS_TO_INFINITY = {F16: 65520.0, BF16: 2.0**128 - 2.0**119}
 _LARGEST_QUANTIZABLE = 1e9  # Beyond every type's reach, yet too small to overflow the search.
 _NUMPY_TYPES = {
     "F64": "<f8",
@@ -196,7 +196,7 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
         source = F32
     if target in FLOATS:
         out, peak = _cast(rows, source, target)
-        fits = peak < _ROUNDS_TO_INFINITY.get(target, np.inf)
+        fits = peak < ROUNDS_TO_INFINITY.get(target, np.inf)
     else:
         out, peak = _quantize(rows, source, target, guidance)
         fits = peak < _LARGEST_QUANTIZABLE

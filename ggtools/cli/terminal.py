@@ -1,4 +1,8 @@
-"""Everything that reaches the terminal goes through here, so that a model's text stays text."""
+"""Everything that reaches the terminal goes through here, so that a model's text stays text.
+
+On a terminal, lines wrap between words, and verdicts and labels have colour. A pipe or a file gets
+neither: there, one message is one line.
+"""
 
 import dataclasses
 import errno
@@ -6,16 +10,42 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from ggtools.errors import GGToolsError
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PROGRAMS = r"(?:ggtools|llama-[a-z]+|ollama|hf|pip)"
+# Wrapping keeps these whole. A command stands in backticks, or else ends the line: after a colon,
+# which may be in colour, or alone.
+_WORD = re.compile(rf"(?:^|(?<=:)|(?<=:\x1b\[0m)) *{_PROGRAMS} .*| *(?:`[^`]*`|[^ ])+")
+_COLOURS = {
+    "error": "red",
+    "fault": "red",
+    "warning": "yellow",
+    "limit": "yellow",
+    "unchecked": "yellow",
+    "note": "cyan",
+    "proof": "green",
+    "fix": "green",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """Words that are green if all is well, and red if not. A table's cell may be one."""
+
+    words: str
+    ok: bool
+
+    def __str__(self) -> str:
+        return self.words
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -39,14 +69,72 @@ def _echo(text: str | bytes, nl: bool = True, err: bool = False) -> None:
         raise GGToolsError(f"cannot write to {stream}: {error.strerror}") from error
 
 
+def _coloured(text: str, colour: str | None, stream: TextIO) -> str:
+    refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if colour is None or refused or not stream.isatty():
+        return text
+    return click.style(text, fg=colour, bold=True)
+
+
+def _coloured_verdict(verdict: Verdict) -> str:
+    return _coloured(printable(verdict.words), "green" if verdict.ok else "red", sys.stdout)
+
+
+def _columns(stream: TextIO) -> int:
+    """0 where there is no width to keep to."""
+    try:
+        return os.get_terminal_size(stream.fileno()).columns
+    except OSError:
+        return 0
+
+
+def _wrapped(line: str, stream: TextIO) -> str:
+    """Later lines hang under the first. The terminal itself folds a word that is too long."""
+    columns = _columns(stream)
+    if not columns or len(line) <= columns:
+        return line
+    first, *words = _WORD.findall(line) or [""]
+    margin = " " * (len(first) - len(first.lstrip(" ")) + 2)
+    lines = [first]
+    for word in words:
+        if len(click.unstyle(lines[-1] + word)) <= columns:
+            lines[-1] += word
+        else:
+            lines.append(margin + word.removeprefix(" "))
+    return "\n".join(lines)
+
+
+def _labelled(label: str, line: str, stream: TextIO, indent: str = "") -> str:
+    start = _coloured(f"{label}:", _COLOURS.get(label), stream)
+    return _wrapped(f"{indent}{start} {printable(line)}", stream)
+
+
 def say(line: str = "") -> None:
-    _echo(printable(line))
+    _echo(_wrapped(printable(line), sys.stdout))
+
+
+def say_verdict(subject: object, words: str, ok: bool, rest: str = "") -> None:
+    """SUBJECT: WORDS REST, such as "model.gguf: DIFFERS from its source"."""
+    line = f"{printable(str(subject))}: {_coloured_verdict(Verdict(words, ok))} {printable(rest)}"
+    _echo(_wrapped(line.rstrip(" "), sys.stdout))
+
+
+def say_findings(label: str, lines: Iterable[str], indent: str = "  ") -> None:
+    """Part of a result, each line under a label such as "fault", "limit", "fix" or "note"."""
+    for line in lines:
+        _echo(_labelled(label, line, sys.stdout, indent))
+
+
+def say_command(lead: str, command: str | Iterable[object]) -> None:
+    """A command to copy, after the text that leads to it. Separate words are quoted for a shell."""
+    text = command if isinstance(command, str) else shlex.join(map(str, command))
+    _echo(printable(lead + text))
 
 
 def tell(label: str, lines: Iterable[str]) -> None:
     """Messages on standard error, which keep out of a pipe's way."""
     for line in lines:
-        _echo(f"{label}: {printable(line)}", err=True)
+        _echo(_labelled(label, line, sys.stderr), err=True)
 
 
 def emit(text: str) -> None:
@@ -62,11 +150,12 @@ def table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: s
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []
-    for row in cells:
-        padded = [
-            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
-            for column, cell in enumerate(row)
-        ]
+    for row, texts in zip(rows, cells, strict=True):
+        padded = []
+        for column, (cell, text) in enumerate(zip(row, texts, strict=True)):
+            padding = " " * (widths[column] - len(text))
+            shown = _coloured_verdict(cell) if isinstance(cell, Verdict) else text
+            padded.append(padding + shown if column in right else shown + padding)
         lines.append(indent + "  ".join(padded).rstrip())
     if lines:
         _echo("\n".join(lines))

@@ -91,7 +91,13 @@ class ChatTemplate:
         """Refuse a template that does not compile."""
         _ = self._compiled
 
-    def render(self, messages: Sequence[Mapping[str, str]], prompt_reply: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        prompt_reply: bool = True,
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
+        """`variables` are apply_chat_template's other arguments, such as `tools`."""
         template = self._compiled
         pieces = []
         length = 0
@@ -99,6 +105,9 @@ class ChatTemplate:
             "bos_token": self.bos,
             "eos_token": self.eos,
             "add_generation_prompt": prompt_reply,
+            "tools": None,
+            "documents": None,
+            **(variables or {}),
         }
         try:
             with _bounded_steps():

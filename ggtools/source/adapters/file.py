@@ -73,6 +73,14 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if len(tensor.shape) > 1 else tensor.window(0, (1, tensor.columns))
 
 
+def check_alone(adapter: Checkpoint) -> None:
+    """Raises UnloadableError for what would stop llama.cpp using the adapter on any base."""
+    for name, (a, b) in _pairs(adapter).items():
+        if b.columns != (a.columns if name == EMBEDDING else a.shape[-2]):
+            raise UnloadableError(f"the tensors for {name} are of two ranks")
+    _alpha(adapter, adapter)
+
+
 def read_changes(adapter: Checkpoint, base: Checkpoint, notes: list[str]) -> Changes:
     """Raises UnloadableError for whatever would stop llama.cpp using the adapter."""
     alpha = _alpha(adapter, base)

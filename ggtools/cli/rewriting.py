@@ -30,11 +30,31 @@ def writer(function: Callable[..., None]) -> click.Command:
     return click.command()(options.threads(options.force(options.as_json(function))))
 
 
+def examples(*lines: str) -> Callable[[click.Command], click.Command]:
+    """Ends a command's help with these uses of it."""
+
+    def add(command: click.Command) -> click.Command:
+        uses = "".join(f"\n  ggtools {command.name} {line}" for line in lines)
+        command.epilog = f"\b\nExamples:{uses}"
+        return command
+
+    return add
+
+
+@examples(
+    "model.gguf --in-place --set 'tokenizer.ggml.eos_token_id=<|im_end|>'",
+    "model.gguf new.gguf --chat-template template.jinja",
+    "./model ./new --rename-tensor '_orig_mod.*=*' --drop-tensor '*.inv_freq'",
+)
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH, required=False)
 @click.option(
-    "--set", "changes", multiple=True, metavar="KEY[:TYPE]=VALUE", help="Set a key; repeatable."
+    "--set",
+    "changes",
+    multiple=True,
+    metavar="KEY[:TYPE]=VALUE",
+    help="Set a key; repeatable. A token's text may stand for its id.",
 )
 @click.option("--remove", multiple=True, metavar="KEY", help="Remove a key; repeatable.")
 @click.option(
@@ -43,12 +63,32 @@ def writer(function: Callable[..., None]) -> click.Command:
     metavar="FILE",
     help="Take the chat template from this Jinja file or tokenizer_config.json.",
 )
+@click.option(
+    "--drop-tensor",
+    "drop_tensors",
+    multiple=True,
+    metavar="NAME",
+    help="Leave out a tensor, or those that match a glob; repeatable.",
+)
+@click.option(
+    "--rename-tensor",
+    "renamings",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="Rename a tensor, or several with * in both names; repeatable.",
+)
 @click.option("--in-place", is_flag=True, help="Replace SOURCE, atomically.")
-def edit(changes: tuple[str, ...], **arguments: Any) -> None:
-    """Change metadata, leaving everything else identical."""
-    run_writer(ggtools.edit, set=options.assignments("--set", changes), **arguments)
+def edit(changes: tuple[str, ...], renamings: tuple[str, ...], **arguments: Any) -> None:
+    """Change metadata, or drop and rename tensors, leaving everything else identical."""
+    run_writer(
+        ggtools.edit,
+        set=options.assignments("--set", changes),
+        rename_tensors=options.assignments("--rename-tensor", renamings),
+        **arguments,
+    )
 
 
+@examples("model.gguf parts.gguf --max-size 2GB")
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH)
@@ -60,6 +100,7 @@ def split(**arguments: Any) -> None:
     run_writer(ggtools.split, **arguments)
 
 
+@examples("parts-00001-of-00003.gguf model.gguf")
 @writer
 @click.argument("first", type=options.PATH)
 @click.argument("output", type=options.PATH)
@@ -68,6 +109,7 @@ def merge(**arguments: Any) -> None:
     run_writer(ggtools.merge, **arguments)
 
 
+@examples("model.gguf ./model --dtype bf16")
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("folder", type=options.PATH)

@@ -1,1 +1,1 @@
-"""Plans the files that `edit` writes: the same tensors under other metadata."""
+"""Plans the files that `edit` and `repair` write: the same bytes under other metadata."""

@@ -14,6 +14,10 @@ class Request:
     removed: Sequence[str]
     templates: Mapping[str, str]
     """Chat templates by name."""
+    dropped: Sequence[str] = ()
+    """Tensors, by name or glob."""
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """New names of tensors by old, with * for any text."""
 
 
 def check_present(model: Checkpoint, removed: Sequence[str]) -> None:

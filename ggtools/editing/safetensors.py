@@ -1,48 +1,74 @@
-"""Edits the metadata of a safetensors model, and the settings in its folder."""
+"""Edits the metadata and tensor list of a safetensors model, and the settings in its folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ggtools.editing.request import Request, check_present, edited_metadata
 from ggtools.editing.settings_files import SettingsFiles
+from ggtools.editing.tensors import describe_names, new_names, with_names
+from ggtools.editing.token_ids import with_token_ids
 from ggtools.errors import GGToolsError, listing
+from ggtools.families.loading import read_config
 from ggtools.files import LocalFile
 from ggtools.formats import safetensors
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import INDEX, SINGLE, TEMPLATES_FOLDER, Folder
+from ggtools.formats.parts import Parts
 from ggtools.pipeline.plan import Output, lay_out, shard_index
 from ggtools.pipeline.written import copies, side_files
+from ggtools.tokenizer.source import SourceEncoder, read_tokenizer
 
 
-def _edit_shards(
-    model: Checkpoint, changes: Metadata, removed: Sequence[str], rename: Callable[[Path], Path]
-) -> list[Output]:
+def _edited_shards(
+    model: Checkpoint, changes: Metadata, removed: Sequence[str], names: Mapping[str, str]
+) -> list[Checkpoint]:
     """Every shard has metadata of its own."""
     return [
-        lay_out(
-            rename(Path(p.name)),
-            "safetensors",
-            edited_metadata(p.metadata, changes, removed),
-            copies(p),
+        replace(
+            with_names(shard, names), metadata=edited_metadata(shard.metadata, changes, removed)
         )
-        for p in map(safetensors.read_file, model.files)
+        for shard in map(safetensors.read_file, model.files)
     ]
 
 
+def _lay_out(shard: Checkpoint, path: Path) -> Output:
+    return lay_out(path, "safetensors", shard.metadata, copies(shard))
+
+
 def _copy_folder(
-    place: Folder | LocalFile,
-    model: Checkpoint,
-    changes: Metadata,
-    removed: Sequence[str],
-    folder: Path,
+    place: Folder | LocalFile, shards: Sequence[Checkpoint], folder: Path
 ) -> list[Output]:
     """The shards in a new folder, with their index and whatever else makes them a model."""
-    outputs = _edit_shards(model, changes, removed, lambda path: folder / path.name)
+    needed = [shard for shard in shards if shard.tensors] or shards
+    outputs = [_lay_out(shard, folder / Path(shard.name).name) for shard in needed]
     if outputs[0].path.name != SINGLE:
         outputs.insert(0, shard_index(folder / INDEX, outputs))
     return outputs + (side_files(place, folder) if isinstance(place, Folder) else [])
+
+
+def _new_index(
+    place: Folder | LocalFile, model: Checkpoint, shards: Sequence[Output]
+) -> list[Output]:
+    """For an edit in place that changes which tensors there are."""
+    if isinstance(place, Folder):
+        return [shard_index(Path(place.open(INDEX).name), shards)] if INDEX in place else []
+    if place not in model.files:
+        return [shard_index(Path(place.name), shards)]
+    if Parts.of(place.name):
+        raise GGToolsError(f"{place} is a shard, whose index lists its tensors; name the folder")
+    return []
+
+
+def _find_token(folder: Folder, text: str) -> int | None:
+    encoder = SourceEncoder(read_tokenizer(folder, read_config(folder)))
+    if text in encoder.tokenizer.ids:
+        return encoder.tokenizer.ids[text]
+    ids = encoder.encode(text)
+    return ids[0] if len(ids) == 1 and encoder.decode(ids) == text else None
 
 
 def _header_text(key: str, value: object) -> str:
@@ -69,20 +95,26 @@ def edit_safetensors(
     removed = [key for key in request.removed if key in model.metadata]
     changes: Metadata = {}
     for key, value in request.settings.items():
-        if not settings.set(key, value) or key in model.metadata:
+        setting = with_token_ids(key, value, partial(_find_token, folder)) if folder else value
+        if not settings.set(key, setting) or key in model.metadata:
             changes[key] = _header_text(key, value)
-    notes = settings.harm()
+    names = new_names(model, request)
+    notes = describe_names(names, model) + settings.harm()
     if folder and (new := [key for key in changes if key not in model.metadata]):
         notes.append(
             f"{listing(new)} went to the weights' header, and so changes nothing that loads; "
             "write KEY:json=VALUE to add a key to config.json"
         )
 
+    shards = _edited_shards(model, changes, removed, names)
+    changes_tensors = bool(request.dropped or request.renamed)
     outputs = []
     if output and place not in model.files:
-        outputs = _copy_folder(place, model, changes, removed, output)
-    elif changes or removed:
-        outputs = _edit_shards(model, changes, removed, lambda path: output or path)
+        outputs = _copy_folder(place, shards, output)
+    elif changes or removed or changes_tensors:
+        outputs = [_lay_out(shard, output or Path(shard.name)) for shard in shards]
+        if changes_tensors and not output:
+            outputs += _new_index(place, model, outputs)
     texts = settings.changed()
     texts |= {_template_file(name): text for name, text in request.templates.items()}
     written = [Output.of_text((output or Path(place.name)) / n, t) for n, t in texts.items()]

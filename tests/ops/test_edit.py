@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import numpy as np
 import pytest
 from safetensors import safe_open
 
@@ -12,6 +13,7 @@ from tests.support.files import (
     Broken,
     assert_refused,
     change_json,
+    change_weights,
     cli,
     gguf_values,
     read_gguf,
@@ -81,6 +83,13 @@ def test_edit_changes_only_what_it_is_asked_to(model, tmp_path):
         (["--set", "general.alignment=3"], "power of two"),
         (["--set", "split.count=3"], "split"),
         (["--remove", "absent"], "absent"),
+        (["--set", "tokenizer.ggml.eos_token_id=<|no|>"], "has no '<|no|>'"),
+        (["--drop-tensor", "output.weight"], "no tensor output.weight"),
+        (["--drop-tensor", "*"], "every tensor"),
+        (["--rename-tensor", "attn_q=query"], "no tensor attn_q"),
+        (["--rename-tensor", "blk.0.*=blk.1.*"], "two tensors"),
+        (["--rename-tensor", "blk.*=one"], "number of *"),
+        (["--rename-tensor", "*token_embd.weight=*"], "cannot be named"),
         ([], "nothing to change"),
     ],
 )
@@ -172,3 +181,68 @@ def test_editing_reaches_settings_that_newer_configs_nest(llama):
     ggtools.edit(llama, set={"rope_parameters.rope_theta": "45.0"}, in_place=True)
     assert oracles.load_in_transformers(llama).config.rope_parameters["rope_theta"] == 45
     assert_refused(cli("edit", llama, "--in-place", "--set", "rope_scaling={}"), "rope_parameters")
+
+
+def test_a_tokens_text_stands_for_its_id(model, sample):
+    (space_t,) = oracles.llama_ids(model, " t")
+    (seven,) = oracles.llama_ids(model, "7")
+    changes = {
+        "eot_token_id": ("<|im_start|>", 1),
+        "eom_token_id": (" t", space_t),
+        "bos_token_id": ("7", 7),
+        "padding_token_id": ('"7"', seven),
+        "eos_token_ids": ('["<|im_end|>", 0]', [2, 0]),
+    }
+    options = [f"--set=tokenizer.ggml.{key}={text}" for key, (text, _) in changes.items()]
+    assert cli("edit", model, "--in-place", *options).status == 0
+    found = gguf_values(model)
+    for key, (_, expected) in changes.items():
+        assert found[f"tokenizer.ggml.{key}"] == expected
+
+    ggtools.edit(sample, set={"eos_token_id": ["<|im_start|>", " t"]}, in_place=True)
+    assert json.loads((sample / "config.json").read_text())["eos_token_id"] == [1, space_t]
+    assert_refused(cli("edit", sample, "--in-place", "--set", "eos_token_id=<|no|>"), "<|no|>")
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_gguf_tensors_are_dropped_and_renamed(model, is_split):
+    good = ggtools.open(model)
+    file = Broken(model)
+    file.tensors["output.weight"] = file.tensors["token_embd.weight"]
+    file.tensors = {n.replace("ffn_up", "mlp_up"): each for n, each in file.tensors.items()}
+    path = file.save(model.with_name("odd.gguf"))
+    if is_split:
+        path = ggtools.split(path, model.with_name("part.gguf"), "110kB").paths[0]
+    options = ["--drop-tensor", "output.weight", "--rename-tensor", "blk.*.mlp_*=blk.*.ffn_*"]
+    result = cli("edit", path, "--in-place", *options)
+    assert "dropped output.weight\n" in result.err
+    assert list(ggtools.open(path).tensors) == list(good.tensors)
+    assert ggtools.diff(model, path).equal
+    assert (oracles.llama_logits(path, "a b")[1] == oracles.llama_logits(model, "a b")[1]).all()
+    assert "would not load" in cli("edit", path, "--in-place", "--drop-tensor", "blk.1.*").err
+
+
+@pytest.mark.parametrize("named", ["file", "folder", "index", "copy"])
+def test_safetensors_are_dropped_and_renamed(sample, tmp_path, named):
+    def spoil(tensors):
+        spare = {"rotary.inv_freq": np.ones((600, 600), np.float32)}  # It fills a shard.
+        return {f"_orig_mod.{name}": each for name, each in tensors.items()} | spare
+
+    change_weights(sample, spoil)
+    folder = sample
+    if named != "file":
+        ggtools.split(sample, folder := tmp_path / "shards", "1MB")
+    names = {"file": "model.safetensors", "index": "model.safetensors.index.json"}
+    ggtools.edit(
+        folder / names.get(named, ""),
+        tmp_path / "copy" if named == "copy" else None,
+        drop_tensors=["*.inv_freq"],
+        rename_tensors={"_orig_mod.*": "*"},
+        in_place=named != "copy",
+    )
+    folder = tmp_path / "copy" if named == "copy" else folder
+    assert ggtools.diff(MINI, folder).equal
+    assert oracles.load_in_transformers(folder).config.hidden_size == 256
+    if named == "folder":
+        shard = max(folder.glob("model-*"), key=lambda path: path.stat().st_size)
+        assert_refused(cli("edit", shard, "--in-place", "--rename-tensor", "*=a.*"), "folder")

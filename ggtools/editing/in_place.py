@@ -1,12 +1,13 @@
 """How the commands that can replace their input find it, and replace it."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
-from ggtools.formats.folder import Folder, LocalFolder
+from ggtools.formats.folder import Folder
 from ggtools.formats.locate import locate
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output
@@ -22,10 +23,12 @@ def locate_for_editing(
         raise GGToolsError("name an output, or pass --in-place, but not both")
     if in_place:
         recover(Path(source))
-    place = locate(source, stream=in_place)  # A hub model is refused before any download.
-    if in_place and not isinstance(place, LocalFile | LocalFolder):
-        raise GGToolsError(f"{place} is on the hub, and cannot be edited in place")
-    return place
+        if not os.path.lexists(source):
+            raise GGToolsError(
+                f"there is no file or folder {source} to change in place. A model on the hub or "
+                "in Ollama's store needs an output"
+            )
+    return locate(source)
 
 
 def write_in_place(

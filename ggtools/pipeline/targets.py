@@ -92,6 +92,11 @@ def in_place_target(path: Path) -> Path:
                 f"{path} is in the Hugging Face cache, which other programs trust to hold the "
                 "hub's files; name an output in place of --in-place"
             )
+        if step.absolute().parent.name == "blobs" and step.name.startswith("sha256-"):
+            raise GGToolsError(
+                f"{path} is in Ollama's store, which names a file by its content; name an output "
+                "in place of --in-place"
+            )
         if not step.is_symlink():
             break
         step = step.parent / step.readlink()

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeAlias
@@ -25,6 +25,8 @@ class File(ABC):
 
     name: str
     size: int
+    parts: tuple["File", ...] = field(default=(), kw_only=True, compare=False, repr=False)
+    """All the parts of its split model, where their names are not paths that would find them."""
 
     def __str__(self) -> str:
         return self.name

@@ -26,6 +26,9 @@ _PICKLES = re.compile(r"(pytorch_model|consolidated|model).*\.(bin|pt|pth|ckpt)$
 class Folder(ABC):
     """Files by relative name, on disk or on the hub."""
 
+    index: str | None = None
+    """The index of its shards, if the user named one."""
+
     def __init__(self, name: str, title: str, names: list[str]) -> None:
         self.name = name
         self.title = title
@@ -117,6 +120,11 @@ def _no_weights(folder: Folder) -> GGToolsError:
             f"{folder} holds its weights only as pickles ({listing(pickles, 2)}), which can run "
             "code and are never loaded. If you trust them, load the model in transformers and "
             "call save_pretrained(folder), which writes safetensors"
+        )
+    if files := [name for name in folder.names if name.lower().endswith(".gguf")]:
+        return GGToolsError(
+            f"{folder} has no weights in {SINGLE} or {INDEX}. To use a GGUF file there, name it: "
+            f"{listing(files, 20)}"
         )
     return GGToolsError(f"{folder} has no weights: looked for {SINGLE} and {INDEX}")
 

@@ -12,9 +12,10 @@ from huggingface_hub.errors import HFValidationError
 from numpy.typing import NDArray
 
 from ggtools.errors import GGToolsError, file_errors
-from ggtools.files import File, LocalFile
-from ggtools.formats.folder import Folder
+from ggtools.files import MAX_TEXT_BYTES, File, LocalFile
+from ggtools.formats.hub_names import HubName
 from ggtools.formats.hub_requests import ATTEMPTS, HubUnavailableError, patiently, read_range
+from ggtools.formats.repository import Repository
 
 _FEW_ATTEMPTS = 3  # Where huggingface_hub retries too, or a cached copy would do.
 
@@ -37,26 +38,32 @@ def _listing(repo: str, revision: str) -> Path:
     return hub.cached_assets_path("ggtools", repo) / f"{revision}.txt"
 
 
-class HubFolder(Folder):
+class HubFolder(Repository):
     """With `stream`, weights are never stored. Other files go to the hub's cache."""
 
-    def __init__(self, repo: str, stream: bool, attempts: int) -> None:
+    def __init__(self, name: HubName, stream: bool, attempts: int) -> None:
+        self.repo = name.repo
+        self.branch = name.revision
         timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-        request = partial(hub.model_info, repo, files_metadata=True, timeout=timeout)
-        info = patiently(request, repo, attempts)
+        request = partial(
+            hub.model_info, self.repo, revision=self.branch, files_metadata=True, timeout=timeout
+        )
+        info = patiently(request, name.root, attempts)
         self.revision = str(info.sha)
         self.stream = stream
         self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
-        super().__init__(repo, repo.rpartition("/")[2], list(self.sizes))
+        super().__init__(name.root, self.repo.rpartition("/")[2], list(self.sizes))
         self._recorded = False
 
     def _open(self, name: str) -> File:
         title = f"{self.name}/{name}"
-        if self.stream and name.endswith(".safetensors"):
-            url = hub.hf_hub_url(self.name, name, revision=self.revision)
+        if self.stream and name.lower().endswith((".safetensors", ".gguf")):
+            url = hub.hf_hub_url(self.repo, name, revision=self.revision)
             size = self.sizes[name] or patiently(partial(hub.get_hf_file_metadata, url), title).size
             return HubFile(title, size or 0, url)
-        download = partial(hub.hf_hub_download, self.name, name, revision=self.revision)
+        if self.stream and (self.sizes[name] or 0) > MAX_TEXT_BYTES:
+            raise GGToolsError(f"{title} is neither a GGUF nor a safetensors file")
+        download = partial(hub.hf_hub_download, self.repo, name, revision=self.revision)
         path = patiently(download, title, _FEW_ATTEMPTS)
         if not self.stream and not self._recorded:
             self._record(name)
@@ -66,22 +73,23 @@ class HubFolder(Folder):
         """Let later runs find this revision without the hub. A read-only cache is no error."""
         self._recorded = True
         with contextlib.suppress(OSError):
-            _listing(self.name, self.revision).write_text("\n".join(self.names), "utf-8")
+            _listing(self.repo, self.revision).write_text("\n".join(self.names), "utf-8")
+        # The cache learns a branch's commit only when a file is asked for by the branch's name.
+        download = partial(hub.hf_hub_download, self.repo, fetched, revision=self.branch)
         with contextlib.suppress(GGToolsError):
-            # The cache learns which revision is main only when a file is asked for by that name.
-            patiently(partial(hub.hf_hub_download, self.name, fetched), self.name, _FEW_ATTEMPTS)
+            patiently(download, self.name, _FEW_ATTEMPTS)
 
 
-class CachedFolder(Folder):
-    """The main branch, as it was last fetched."""
+class CachedFolder(Repository):
+    """A revision as it was last fetched."""
 
-    def __init__(self, repo: str, snapshot: Path) -> None:
+    def __init__(self, name: HubName, snapshot: Path) -> None:
         self.snapshot = snapshot
         with file_errors("read", snapshot):
             names = {path.relative_to(snapshot).as_posix() for path in self.paths()}
         with contextlib.suppress(OSError):  # Another program may have filled the cache.
-            names |= set(_listing(repo, snapshot.name).read_text("utf-8").splitlines())
-        super().__init__(repo, repo.rpartition("/")[2], list(names))
+            names |= set(_listing(name.repo, snapshot.name).read_text("utf-8").splitlines())
+        super().__init__(name.root, name.repo.rpartition("/")[2], list(names))
 
     def _open(self, name: str) -> File:
         if not (self.snapshot / name).exists():
@@ -92,27 +100,31 @@ class CachedFolder(Folder):
         return [path for path in self.snapshot.rglob("*") if path.is_file()]
 
 
-def _cached_main(repo: str) -> Path | None:
+def _snapshot(name: HubName) -> Path | None:
     try:
         # With no patterns, a snapshot that lacks some files will do.
-        return Path(hub.snapshot_download(repo, local_files_only=True, allow_patterns=[]))
+        found = hub.snapshot_download(
+            name.repo, revision=name.revision, local_files_only=True, allow_patterns=[]
+        )
     except (OSError, HFValidationError):
         return None
+    return Path(found)
 
 
-def open_hub_model(repo: str, stream: bool) -> Folder:
-    snapshot = _cached_main(repo)
+def open_repository(name: HubName, stream: bool) -> Repository:
+    snapshot = _snapshot(name)
     if hub.constants.HF_HUB_OFFLINE:
         if snapshot is None:
+            wanted = "that revision" if name.revision else "its main branch"
             raise GGToolsError(
-                f"{repo} is not a local path, and HF_HUB_OFFLINE finds no cached copy "
-                "of its main branch"
+                f"{name.root} is not a local path, and HF_HUB_OFFLINE finds no cached copy "
+                f"of {wanted}"
             )
-        return CachedFolder(repo, snapshot)
+        return CachedFolder(name, snapshot)
     try:
-        return HubFolder(repo, stream, _FEW_ATTEMPTS if snapshot else ATTEMPTS)
+        return HubFolder(name, stream, _FEW_ATTEMPTS if snapshot else ATTEMPTS)
     except HubUnavailableError as error:
         if snapshot is None:
-            raise GGToolsError(f"{repo} is not a local path, and {error}") from None
+            raise GGToolsError(f"{name.root} is not a local path, and {error}") from None
         _log.warning("%s; using the cached revision %s", error, snapshot.name[:7])
-        return CachedFolder(repo, snapshot)
+        return CachedFolder(name, snapshot)

@@ -13,7 +13,12 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ggtools.errors import GGToolsError
@@ -90,6 +95,8 @@ def patiently(request: Callable[[], T], name: str, attempts: int = ATTEMPTS) -> 
             raise GGToolsError(
                 f"{name} is not a file, a folder, or a hub model you can read"
             ) from None
+        except RevisionNotFoundError:
+            raise GGToolsError(f"{name} names a branch, tag or commit that is not there") from None
         except MemoryError:
             raise
         except Exception as error:  # The HTTP library, and so its errors, vary with the hub's.

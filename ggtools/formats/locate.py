@@ -1,55 +1,100 @@
 """Turns what a user names into an opened model."""
 
 import os
-import re
 from pathlib import Path
+from typing import TYPE_CHECKING, overload
 
 from ggtools.errors import GGToolsError
-from ggtools.files import LocalFile, StrPath
+from ggtools.files import File, LocalFile, StrPath
 from ggtools.formats import gguf, safetensors
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder, LocalFolder, read_shards, read_weights
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
+if TYPE_CHECKING:
+    from ggtools.formats.hub_names import HubName
+    from ggtools.formats.ollama_store import StoredModel
+
+_OLLAMA = "ollama:"
 
 
-def _is_hub_id(source: StrPath) -> bool:
-    """OWNER/NAME, unless it reads as a mistyped local path, which must not leave the machine."""
-    return (
-        isinstance(source, str)
-        and _HUB_ID.fullmatch(source) is not None
-        and not source.lower().endswith(_FILE_SUFFIXES)
-        and not os.path.lexists(source.partition("/")[0])
-    )
+def _is_path(source: StrPath) -> bool:
+    """What exists here wins over any other reading of the same text."""
+    return not isinstance(source, str) or os.path.lexists(source)
 
 
-def locate(source: StrPath, stream: bool = False) -> Folder | LocalFile:
-    """A folder, a hub model or a single file."""
+def _in_ollama(source: StrPath) -> "StoredModel | None":
+    if _is_path(source) or not str(source).lower().startswith(_OLLAMA):
+        return None
+    from ggtools.formats.ollama_store import StoredModel
+
+    return StoredModel(str(source)[len(_OLLAMA) :].removeprefix("//"))
+
+
+def _on_hub(source: StrPath) -> "HubName | None":
+    if _is_path(source):
+        return None
+    from ggtools.formats.hub_names import hub_name
+
+    return hub_name(str(source))
+
+
+@overload
+def locate(source: StrPath) -> Folder | LocalFile: ...
+@overload
+def locate(source: StrPath, stream: bool) -> Folder | File: ...
+def locate(source: StrPath, stream: bool = False) -> Folder | File:
+    """A folder or a file: here, on the hub or in Ollama's store. `stream` downloads no weights."""
     if os.path.isdir(source):
         return LocalFolder(source)
-    if not _is_hub_id(source):
+    if stored := _in_ollama(source):
+        return stored.model()
+    if (name := _on_hub(source)) is None:
         return LocalFile.at(source)
-    from ggtools.formats import hub  # Slow to import, and local work never needs it.
+    from ggtools.formats import hub, repository  # Slow to import, and local work never needs it.
 
-    return hub.open_hub_model(str(source), stream)
+    return repository.choose(hub.open_repository(name, stream), name.path, name.tag)
 
 
-def read_checkpoint(place: Folder | LocalFile) -> Checkpoint:
+def locate_file(source: StrPath) -> LocalFile:
+    """For what cannot be a folder. A file on the hub is downloaded."""
+    place = LocalFile.at(source) if _is_path(source) else locate(source)
     if isinstance(place, Folder):
-        return read_weights(place)
-    name = place.path.name.lower()
+        raise GGToolsError(f"{place} is a model's folder, not a GGUF file")
+    return place
+
+
+def remote_projector(source: StrPath, model: File) -> File | None:
+    """The projector that comes with a model from Ollama or the hub. It is not downloaded."""
+    if stored := _in_ollama(source):
+        return stored.projector()
+    if (name := _on_hub(source)) is None:
+        return None
+    from ggtools.formats import hub, repository
+
+    return repository.projector_for(hub.open_repository(name, stream=True), model)
+
+
+def _read_gguf(file: File) -> Checkpoint:
+    parts = {part.name: part for part in file.parts}
+    return gguf.read(file, lambda name: parts.get(name) or LocalFile.at(name))
+
+
+def read_checkpoint(place: Folder | File) -> Checkpoint:
+    if isinstance(place, Folder):
+        return read_shards(place, place.index) if place.index else read_weights(place)
+    name = place.name.lower()
     start = place.head(64)
     if name.endswith(".index.json"):
-        return read_shards(LocalFolder(Path(place.name).parent), place.path.name)
+        path = Path(place.name)
+        return read_shards(LocalFolder(path.parent), path.name)
     if start.startswith(gguf.MAGIC) or name.endswith(".gguf"):
-        return gguf.read(place, LocalFile.at)
+        return _read_gguf(place)
     if start[8:9] == b"{" or name.endswith(".safetensors"):
         return safetensors.read_file(place)
     raise GGToolsError(f"{place} is neither a GGUF nor a safetensors file")
 
 
-def read_single_model(file: LocalFile) -> Checkpoint:
+def read_single_model(file: File) -> Checkpoint:
     """A model with its settings, which only a GGUF file can hold."""
     checkpoint = read_checkpoint(file)
     if checkpoint.format != "gguf":
@@ -64,18 +109,24 @@ def open_checkpoint(source: StrPath) -> Checkpoint:
     return read_checkpoint(locate(source, stream=True))
 
 
-def open_gguf(path: StrPath) -> Checkpoint:
-    return gguf.read(LocalFile.at(path), LocalFile.at)
+def open_gguf(source: StrPath) -> Checkpoint:
+    return _read_gguf(locate_file(source))
 
 
-def is_gguf(path: StrPath) -> bool:
-    return os.path.isfile(path) and LocalFile.at(path).head(len(gguf.MAGIC)) == gguf.MAGIC
+def is_gguf(source: StrPath) -> bool:
+    is_elsewhere = _in_ollama(source) or _on_hub(source)
+    if not (is_elsewhere or os.path.isfile(source)):
+        return False
+    place = locate(source, stream=True)
+    return isinstance(place, File) and place.head(len(gguf.MAGIC)) == gguf.MAGIC
 
 
 def local_paths(checkpoint: Checkpoint) -> list[Path]:
     return [file.path for file in checkpoint.files if isinstance(file, LocalFile)]
 
 
-def input_paths(place: Folder | LocalFile, checkpoint: Checkpoint) -> list[Path]:
+def input_paths(place: Folder | File, checkpoint: Checkpoint) -> list[Path]:
     """Every local file that belongs to an opened model."""
-    return local_paths(checkpoint) + (place.paths() if isinstance(place, Folder) else [place.path])
+    if isinstance(place, Folder):
+        return local_paths(checkpoint) + place.paths()
+    return local_paths(checkpoint) + ([place.path] if isinstance(place, LocalFile) else [])

@@ -87,6 +87,19 @@ def read(file: File) -> dict[str, Importance]:
     return entries
 
 
+def origin(file: File) -> tuple[str, int]:
+    """The first dataset and the number of chunks, where the GGUF form states them."""
+    if file.head(4) != gguf.MAGIC:
+        return "", 0
+    metadata = gguf.read_file(file).metadata
+    datasets = metadata.get("imatrix.datasets")
+    chunks = metadata.get("imatrix.chunk_count")
+    return (
+        datasets[0] if isinstance(datasets, Strings) and datasets else "",
+        int(chunks) if isinstance(chunks, np.uint32) else 0,
+    )
+
+
 def contents(
     entries: dict[str, Importance], dataset: str, chunks: int, chunk_size: int
 ) -> tuple[Metadata, dict[str, Tensor]]:

@@ -5,9 +5,21 @@ import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from enum import Enum
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    runtime_checkable,
+)
 
 import numpy as np
 
@@ -19,6 +31,21 @@ R = TypeVar("R")
 Text: TypeAlias = Annotated[str, "may be empty"]
 """Any other string is a name or a choice, and so cannot be empty."""
 
+
+@runtime_checkable
+class Module(Protocol):
+    """A torch module: a transformers or PEFT model, or a wrapper around one."""
+
+    def named_children(self) -> Iterable[tuple[str, Any]]: ...
+
+
+@runtime_checkable
+class Pretrained(Protocol):
+    """One of transformers' tokenizers or processors."""
+
+    def save_pretrained(self, save_directory: str, /) -> object: ...
+
+
 _NAMES: dict[object, str] = {
     NoneType: "None",
     bool: "True or False",
@@ -29,6 +56,9 @@ _NAMES: dict[object, str] = {
     Sequence: "a list",
     Mapping: "a mapping",
     Callable: "a function",
+    Enum: "an enum's member",
+    Module: "a model in memory",
+    Pretrained: "a tokenizer",
 }
 
 
@@ -77,7 +107,8 @@ def _conform(name: str, value: Any, hint: Any) -> Any:
         }
     if fitting[0] is str and not value:
         raise GGToolsError(f"{name} cannot be empty")
-    if os.PathLike in map(_kind, options) and value is not None and "\0" in os.fspath(value):
+    is_path = kind in (str, os.PathLike) and os.PathLike in map(_kind, options)
+    if is_path and "\0" in os.fspath(value):
         raise GGToolsError(f"{name} holds a NUL character, which no path can")
     if kind is os.PathLike:
         return Path(value)

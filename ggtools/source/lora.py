@@ -12,6 +12,7 @@ from ggtools.errors import GGToolsError, listing
 from ggtools.formats import safetensors
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
+from ggtools.formats.memory import MemoryFolder
 from ggtools.source import names
 from ggtools.source.adapters.peft_settings import CONFIG as CONFIG
 from ggtools.source.adapters.peft_settings import WEIGHTS
@@ -26,12 +27,12 @@ _ROUNDING = 1e-6
 """Of the largest weight: what an untrained DoRA or orthogonal adapter changes."""
 
 
-def unmerged(folder: Folder) -> GGToolsError:
+def unmerged(folder: Folder, command: str = "convert", output: str = "OUT.gguf") -> GGToolsError:
     """The refusal for a folder with weights and an adapter, which they may or may not hold."""
     name = shlex.quote(folder.name)
     return GGToolsError(
         f"{folder} holds an unmerged LoRA adapter. To merge it: "
-        f"ggtools convert {name} OUT.gguf --lora {name}"
+        f"ggtools {command} {name} {output} --lora {name}"
     )
 
 
@@ -118,7 +119,9 @@ def merge(
     is_empty = not (changes.whole or changes.updates)
     changes_text = not is_empty and (dry_run or _is_trained(changes, before, tensors))
     if not changes_text and not (config.wrapper and other_parts_trained(folder, config)):
-        raise changes_nothing(folder, is_empty)
+        if not isinstance(folder, MemoryFolder):  # Else nothing can have been lost in saving it.
+            raise changes_nothing(folder, is_empty)
+        notes.append("the model's adapter changes nothing, as if it were untrained")
     if embedding in tensors and tensors[embedding].rows != config.vocab_size:
         config = config.with_vocab_size(tensors[embedding].rows)
     return tensors, config

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import PureWindowsPath
 
+from ggtools.arguments import Module, Pretrained
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder, LocalFolder, has_weights
@@ -70,10 +71,41 @@ def _base_of(adapter: Folder, stream: bool) -> Folder:
     return base
 
 
-def base_and_adapter(
-    source: StrPath, lora: StrPath | None, base: StrPath | None
+def _in_memory(
+    model: Module, lora: StrPath | None, tokenizer: bool | Pretrained, adapter_apart: bool
 ) -> tuple[StrPath, StrPath | None]:
-    """`ADAPTER --base BASE` is `BASE --lora ADAPTER`."""
+    from ggtools.source.live.folders import folders_of  # Only a Python program has one.
+
+    # The folder that it came from may lack the tokens and the template that it was trained with.
+    if tokenizer is True and not adapter_apart:
+        raise GGToolsError(
+            "a model in memory holds no tokenizer; pass tokenizer=tokenizer, or its processor if "
+            "it sees images, or tokenizer=False to do without"
+        )
+    given = None if isinstance(tokenizer, bool) else tokenizer
+    folder, adapter = folders_of(model, given, adapter_apart)
+    if adapter is not None and lora is not None:
+        raise GGToolsError(f"the model has an active adapter, so it cannot be the base of {lora}")
+    return folder, adapter or lora
+
+
+def base_and_adapter(
+    source: StrPath | Module,
+    lora: StrPath | None,
+    base: StrPath | None,
+    tokenizer: bool | Pretrained = True,
+    adapter_apart: bool = False,
+) -> tuple[StrPath, StrPath | None]:
+    """`ADAPTER --base BASE` is `BASE --lora ADAPTER`, and so is a PEFT model in memory.
+
+    `adapter_apart`: the adapter is to be written without its base.
+    """
+    if isinstance(source, Module):
+        if base is not None:
+            raise GGToolsError("a model in memory holds its base, so it cannot go with base")
+        return _in_memory(source, lora, tokenizer, adapter_apart)
+    if not isinstance(tokenizer, bool):
+        raise GGToolsError(f"tokenizer is for a model in memory; {source} must hold its own")
     if base is None:
         return source, lora
     if lora is not None:

@@ -9,7 +9,7 @@ from ggtools.source.settings import Settings
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
-_LEAVE_THE_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+LEAVE_THE_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _UNMERGEABLE = ("layer_replication", "alora_invocation_tokens")
 _HONOURED = (
     "peft_type peft_version r lora_alpha rank_pattern alpha_pattern use_rslora use_dora lora_bias "
@@ -44,7 +44,7 @@ def read_settings(folder: Folder, notes: list[str]) -> Settings:
             raise settings.error(key, "which cannot be merged")
     if unknown:
         notes.append(f"{CONFIG} has settings that are unknown and not applied: {listing(unknown)}")
-    if initialisation(settings) not in _LEAVE_THE_BASE_ALONE:
+    if initialisation(settings) not in LEAVE_THE_BASE_ALONE:
         raise settings.error(
             "init_lora_weights",
             "which may have changed the base weights; save the adapter as a plain LoRA",

@@ -14,6 +14,7 @@ from ggtools.errors import GGToolsError
 
 if TYPE_CHECKING:
     from ggtools.conversion.writing import VerificationError
+    from ggtools.ops.arrays import dequantize, quantize
     from ggtools.ops.calibrate import calibrate
     from ggtools.ops.convert import convert
     from ggtools.ops.diff import diff
@@ -33,6 +34,7 @@ __all__ = [
     "VerificationError",
     "calibrate",
     "convert",
+    "dequantize",
     "diff",
     "dump",
     "edit",
@@ -41,6 +43,7 @@ __all__ = [
     "merge",
     "modelfile",
     "open",
+    "quantize",
     "rank",
     "read",
     "read_key",
@@ -54,6 +57,7 @@ _MODULE_OF = {
     "VerificationError": "conversion.writing",
     "calibrate": "ops.calibrate",
     "convert": "ops.convert",
+    "dequantize": "ops.arrays",
     "diff": "ops.diff",
     "dump": "ops.dump",
     "edit": "ops.edit",
@@ -62,6 +66,7 @@ _MODULE_OF = {
     "merge": "ops.split",
     "modelfile": "ops.modelfile",
     "open": "ops.tensors",
+    "quantize": "ops.arrays",
     "rank": "ops.verify",
     "read": "ops.tensors",
     "read_key": "ops.dump",

@@ -109,18 +109,27 @@ def merge(**arguments: Any) -> None:
     run_writer(ggtools.merge, **arguments)
 
 
-@examples("model.gguf ./model --dtype bf16")
+@examples(
+    "model.gguf ./model --dtype bf16",
+    "./base ./merged --lora ./adapter",
+    "./model ./half --dtype f16 --split-size 2GB",
+)
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("folder", type=options.PATH)
 @click.option(
     "--dtype", metavar="TYPE", help="f32, f16 or bf16.  [default: as stored; bf16 if quantized]"
 )
+@options.lora
+@options.base
+@click.option(
+    "--split-size", metavar="SIZE", help="The largest shard.  [default: 5GB from a folder]"
+)
 @click.option(
     "--mmproj", type=options.PATH, metavar="FILE", help="Its projector, to export the whole model."
 )
 def export(**arguments: Any) -> None:
-    """Turn a GGUF file into a folder that transformers loads."""
+    """Write a folder that transformers loads: from a GGUF file, or a folder to cast or merge."""
     run_writer(ggtools.export, **arguments)
 
 

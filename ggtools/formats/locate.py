@@ -44,6 +44,8 @@ def locate(source: StrPath) -> Folder | LocalFile: ...
 def locate(source: StrPath, stream: bool) -> Folder | File: ...
 def locate(source: StrPath, stream: bool = False) -> Folder | File:
     """A folder or a file: here, on the hub or in Ollama's store. `stream` downloads no weights."""
+    if isinstance(source, Folder):  # A model in memory.
+        return source
     if os.path.isdir(source):
         return LocalFolder(source)
     if stored := _in_ollama(source):

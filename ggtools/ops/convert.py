@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtools.arguments import public
+from ggtools.arguments import Module, Pretrained, public
 from ggtools.conversion import writing
 from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.job import ConvertedFile
@@ -34,13 +34,13 @@ class Conversion:
 
 @public
 def convert(
-    source: StrPath,
+    source: StrPath | Module,
     output: StrPath,
     quant: str | Sequence[str] | None = None,
     *,
     verify: bool = False,
     threads: int | None = None,
-    tokenizer: bool = True,
+    tokenizer: bool | Pretrained = True,
     force: bool = False,
     dry_run: bool = False,
     imatrix: StrPath | None = None,
@@ -68,11 +68,13 @@ def convert(
 
     Args:
         source: A model folder, an adapter, a training run's folder, a hub id or a GGUF file.
+            Or a transformers or PEFT model in memory, on any device.
         output: The file to write. With several mixes, `{quant}` in it stands for each one's name.
         quant: A mix such as "q4_k_m", or several. Without one, the conversion is lossless.
         verify: Keep the files only if they pass `verify`.
         threads: How many threads work. By default, one for each core that the process may use.
-        tokenizer: False leaves the tokenizer out, so that the file takes token ids only.
+        tokenizer: False leaves the tokenizer out, so that the file takes token ids only. A model
+            in memory needs its tokenizer here, or its processor if it sees images.
         force: Replace outputs that exist. An input is never replaced.
         dry_run: Work out each tensor's type and the size, and write nothing.
         imatrix: An importance matrix, from `calibrate` or llama-imatrix.
@@ -111,7 +113,8 @@ def convert(
         ['out-q4_k_m.gguf', 'out-q8_0.gguf']
     """
     began = time.perf_counter()
-    source, lora = base_and_adapter(source, lora, base)
+    source, lora = base_and_adapter(source, lora, base, tokenizer, adapter)
+    tokenizer = tokenizer is not False
     destination = Destination(
         output=file_path(output, "gguf"),
         recipe=None if save_recipe is None else file_path(save_recipe),

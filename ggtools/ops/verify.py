@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ggtools.arguments import public
+from ggtools.arguments import Module, Pretrained, public
 from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
 from ggtools.errors import GGToolsError
@@ -22,13 +22,14 @@ from ggtools.source.trained import base_and_adapter
 
 @public
 def rank(
-    source: StrPath,
+    source: StrPath | Module,
     files: Sequence[StrPath],
     *,
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
     base: StrPath | None = None,
+    tokenizer: Pretrained | None = None,
     family: str | None = None,
     task: str | None = None,
     plot: StrPath | None = None,
@@ -39,12 +40,14 @@ def rank(
     """Verify several GGUF files, running the source once.
 
     Args:
-        source: The model to compare with: a folder, a hub id or another GGUF file.
+        source: The model to compare with: a folder, a hub id or another GGUF file. Or a
+            transformers or PEFT model in memory.
         files: The GGUF files to check.
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
         lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
         base: The base model, if `source` is an adapter that names another, or none.
+        tokenizer: The tokenizer or processor of a model in memory, to check the file's against.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         task: "embed" or "rerank", where the folder does not say what the model is for.
         plot: Where to draw size against KL divergence, and error by layer: PNG, SVG or PDF.
@@ -66,7 +69,7 @@ def rank(
         raise GGToolsError("name at least one file")
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
-    source, lora = base_and_adapter(source, lora, base)
+    source, lora = base_and_adapter(source, lora, base, False if tokenizer is None else tokenizer)
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
     picture = None if plot is None else Plot(plot, inputs, force)
     adapters = {str(file): file for file in files if is_adapter_file(file)}
@@ -91,13 +94,14 @@ def rank(
 
 @public
 def verify(
-    source: StrPath,
+    source: StrPath | Module,
     file: StrPath,
     *,
     text: StrPath | None = None,
     tokens: int | None = None,
     lora: StrPath | None = None,
     base: StrPath | None = None,
+    tokenizer: Pretrained | None = None,
     family: str | None = None,
     task: str | None = None,
     threads: int | None = None,
@@ -106,12 +110,14 @@ def verify(
     """Check that a GGUF file, from any converter, computes what its source does.
 
     Args:
-        source: The model to compare with: a folder, a hub id or another GGUF file.
+        source: The model to compare with: a folder, a hub id or another GGUF file. Or a
+            transformers or PEFT model in memory.
         file: The GGUF file to check.
         text: A text file to measure on, in sequences of 512 tokens.
         tokens: How many tokens to run: by default 64, or 2,048 of `text`.
         lora: An adapter to merge into the source first: a folder, a hub id or a LoRA GGUF.
         base: The base model, if `source` is an adapter that names another, or none.
+        tokenizer: The tokenizer or processor of a model in memory, to check the file's against.
         family: A known `model_type` to take the source as, if it is a renamed copy of that.
         task: "embed" or "rerank", where the folder does not say what the model is for.
         threads: How many threads work. By default, one for each core that the process may use.
@@ -134,6 +140,7 @@ def verify(
         tokens=tokens,
         lora=lora,
         base=base,
+        tokenizer=tokenizer,
         family=family,
         task=task,
         threads=threads,

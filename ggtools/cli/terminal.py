@@ -88,6 +88,11 @@ def _columns(stream: TextIO) -> int:
         return 0
 
 
+def screen_width() -> int:
+    """0 if standard output is a pipe or a file."""
+    return (_columns(sys.stdout) or 80) if sys.stdout.isatty() else 0
+
+
 def _wrapped(line: str, stream: TextIO) -> str:
     """Later lines hang under the first. The terminal itself folds a word that is too long."""
     columns = _columns(stream)

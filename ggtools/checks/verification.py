@@ -12,6 +12,7 @@ from ggtools.checks import prompts, similarity
 from ggtools.checks.agreement import Agreement
 from ggtools.checks.drafts import draft_findings
 from ggtools.checks.findings import Finding, runtime_limit
+from ggtools.checks.fixes import Fixes
 from ggtools.checks.forward import Contender, run_side_by_side
 from ggtools.checks.loading import container_problems
 from ggtools.checks.similarity import Outputs, ScoreAgreement, Texts, VectorAgreement
@@ -60,6 +61,8 @@ class Report:
     """An embedder's agreement."""
     scores: ScoreAgreement | None = None
     """A reranker's or a classifier's."""
+    fixes: tuple[str, ...] = ()
+    """Commands that mend the faults. Of several, the first that works will do."""
 
     @property
     def ok(self) -> bool:
@@ -86,9 +89,22 @@ class _Candidate:
     outputs: Outputs | None = None
     agreement: Agreement | VectorAgreement | ScoreAgreement | None = None
     proof: Proof | None = None
+    keys_differ: bool = False
+    weights_differ: bool = False
 
-    def report(self, name: str) -> Report:
-        faults = [finding for finding in self.findings if finding.is_fault]
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_fault]
+
+    def _fixes(self, mend: Fixes) -> tuple[str, ...]:
+        """A wrong key can make right tensors look wrong, or stop them being compared."""
+        if self.keys_differ and self.comparison and not self.weights_differ:
+            return (mend.repair(),)
+        again = mend.convert(self.checkpoint)
+        return (mend.repair(), again) if self.keys_differ else (again,)
+
+    def report(self, name: str, mend: Fixes | None) -> Report:
+        faults = self.faults
         return Report(
             name,
             sum(file.size for file in self.checkpoint.files),
@@ -99,6 +115,7 @@ class _Candidate:
             None if faults else self.proof,
             self.agreement if isinstance(self.agreement, VectorAgreement) else None,
             self.agreement if isinstance(self.agreement, ScoreAgreement) else None,
+            self._fixes(dataclasses.replace(mend, file=name)) if faults and mend else (),
         )
 
 
@@ -298,6 +315,7 @@ class _Verification:
         bases = self._bases(candidate.comparison)
         findings, candidate.proof = judge_weights(contender.tally, declared, bases, self.threads)
         candidate.findings += findings
+        candidate.weights_differ = bool(findings)
         candidate.findings += draft_findings(
             self.source.origin,
             candidate.checkpoint,
@@ -310,25 +328,38 @@ class _Verification:
             candidate.findings += findings
 
 
+def count_header_faults(source: Runnable, file: Checkpoint) -> float:
+    """Without reading a weight. A file that does not load has more than any that does."""
+    candidate = _Candidate(file)
+    with computing():
+        _Verification(source, None, DEFAULT_TOKENS, 1, None).compare_headers(candidate)
+    return len(candidate.faults) if candidate.comparison else math.inf
+
+
 def verify_opened(
     source: Runnable,
-    files: Mapping[str, StrPath],
+    files: Mapping[str, StrPath | Checkpoint],
     *,
+    mend: Fixes | None = None,
     text: StrPath | None = None,
     tokens: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Report]:
-    """`files` maps the name to report to the path to read."""
+    """`files` maps the name to report to the file. `mend` says how a command names the source."""
     path = None if text is None else LocalFile.at(text).path
     usual = similarity.TOKENS if isinstance(source.network, Embedder) else DEFAULT_TOKENS
     tokens = tokens or (usual if text is None else DEFAULT_TEXT_TOKENS)
     verification = _Verification(source, path, tokens, thread_count(threads), progress)
-    contenders = [_Candidate(open_gguf(file)) for file in files.values()]
+    contenders = [
+        _Candidate(file if isinstance(file, Checkpoint) else open_gguf(file))
+        for file in files.values()
+    ]
     with computing():
         for candidate in contenders:
             verification.compare_headers(candidate)
+            candidate.keys_differ = bool(candidate.faults)
         verification.run(contenders)
         for candidate in contenders:
             verification.judge(candidate)
-    return [candidate.report(name) for candidate, name in zip(contenders, files, strict=True)]
+    return [each.report(name, mend) for each, name in zip(contenders, files, strict=True)]

@@ -8,7 +8,16 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.inspecting import show_value
-from ggtools.cli.terminal import progress_bars, say, say_json, table
+from ggtools.cli.rewriting import examples
+from ggtools.cli.terminal import (
+    Verdict,
+    progress_bars,
+    say,
+    say_findings,
+    say_json,
+    say_verdict,
+    table,
+)
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
@@ -27,19 +36,26 @@ def _describe(proof: "Proof") -> str:
     return f"error bounds only, as {bounded}: slightly different weights would pass too"
 
 
+def show_fixes(fixes: Sequence[str]) -> None:
+    """Converting again mends anything, but takes longest."""
+    last_resort = [fix for fix in fixes if fix.startswith("ggtools convert ")]
+    quicker = [fix for fix in fixes if fix not in last_resort]
+    say_findings("fix", quicker)
+    say_findings("if the tensors are at fault" if quicker else "fix", last_resort)
+
+
 def _show_findings(report: "Report") -> None:
     if (error := getattr(report, "image_error", None)) is not None:
         say(f"  a generated image's embeddings differ by {error:.3%}")
-    for fault in report.faults[:_MOST_SHOWN]:
-        say(f"  fault: {fault}")
+    say_findings("fault", report.faults[:_MOST_SHOWN])
     if len(report.faults) > _MOST_SHOWN:
         say(f"  and {len(report.faults) - _MOST_SHOWN} more; --json lists them all")
     if report.first_bad_layer is not None:
         say(f"  the first layer that goes wrong is {report.first_bad_layer}")
+    show_fixes(report.fixes)
     if report.proof:
-        say(f"  proof: {_describe(report.proof)}")
-    for limit in report.limits:
-        say(f"  limit: {limit}")
+        say_findings("proof", [_describe(report.proof)])
+    say_findings("limit", report.limits)
 
 
 def _show_similarity(report: "Report") -> None:
@@ -55,8 +71,13 @@ def _show_similarity(report: "Report") -> None:
         )
 
 
+def _verdict(report: "Report") -> Verdict:
+    return Verdict("faithful" if report.ok else "DIFFERS", report.ok)
+
+
 def show_report(report: "Report") -> None:
-    say(f"{report.file}: {'faithful to' if report.ok else 'DIFFERS from'} its source")
+    rest = "to its source" if report.ok else "from its source"
+    say_verdict(report.file, _verdict(report).words, report.ok, rest)
     if figures := report.agreement:
         say(
             f"  over {figures.tokens} tokens: largest logit difference "
@@ -73,7 +94,7 @@ def show_report(report: "Report") -> None:
 
 
 def _show_ranking(reports: Sequence["Report"]) -> None:
-    rows: list[Sequence[str]] = [
+    rows: list[Sequence[object]] = [
         ("file", "size", "KL divergence", "on a CPU", "99th pct", "top-1", "perplexity", "verdict")
     ]
     for report in reports:
@@ -86,14 +107,7 @@ def _show_ranking(reports: Sequence["Report"]) -> None:
                 f"{a.top1:.1%}",
                 f"{a.perplexity:.3f}",
             ]
-        rows.append(
-            (
-                report.file,
-                format_size(report.size),
-                *figures,
-                "faithful" if report.ok else "DIFFERS",
-            )
-        )
+        rows.append((report.file, format_size(report.size), *figures, _verdict(report)))
     table(rows, right=range(1, 7))
     if a := reports[0].agreement:
         say(f"over {a.tokens} tokens; the source's perplexity is {a.source_perplexity:.3f}")
@@ -113,6 +127,10 @@ def _show_all(reports: Sequence["Report"]) -> None:
             show_report(report)
 
 
+@examples(
+    "./model model.gguf",
+    "./model q4_k_m.gguf q8_0.gguf --text sample.txt --plot quality.png",
+)
 @click.command()
 @click.argument("source", type=options.PATH)
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
@@ -147,6 +165,7 @@ def verify(as_json: bool, **arguments: Any) -> None:
     raise SystemExit(0 if all(report.ok for report in reports) else 1)
 
 
+@examples("before.gguf after.gguf", "./base ./fine-tuned")
 @click.command()
 @click.argument("first", type=options.PATH)
 @click.argument("second", type=options.PATH)

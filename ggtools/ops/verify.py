@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ggtools.arguments import Module, Pretrained, public
+from ggtools.checks.fixes import Fixes
 from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
 from ggtools.errors import GGToolsError
@@ -18,6 +20,14 @@ from ggtools.ops.adapters import is_adapter_file, verify_adapters
 from ggtools.ops.sources import open_runnable
 from ggtools.parallel import Progress
 from ggtools.source.trained import base_and_adapter
+
+
+def _with_fix(report: Report, mend: Fixes) -> Report:
+    """A projector or an adapter is small, and is simply made again."""
+    if report.ok or report.fixes:
+        return report
+    again = replace(mend, file=report.file).convert(open_gguf(report.file))
+    return replace(report, fixes=(again,))
 
 
 @public
@@ -69,6 +79,7 @@ def rank(
         raise GGToolsError("name at least one file")
     if tokens is not None and tokens < 1:
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
+    mend = Fixes.from_source("", source, lora=lora, base=base, family=family, task=task)
     source, lora = base_and_adapter(source, lora, base, False if tokenizer is None else tokenizer)
     inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
     picture = None if plot is None else Plot(plot, inputs, force)
@@ -80,7 +91,7 @@ def rank(
         raise GGToolsError("--plot draws KL divergence, so it needs a language model")
     how: dict[str, Any] = {"text": text, "tokens": tokens, "threads": threads, "progress": progress}
     reports = verify_adapters(opened, adapters, family, **how) if adapters else []
-    reports += verify_opened(opened, named, **how)
+    reports += verify_opened(opened, named, mend=mend, **how)
     reports.sort(key=lambda report: (not report.ok, np.nan_to_num(report.error, nan=math.inf)))
     if projectors:
         from ggtools.checks.projector import verify_projectors  # Most models see no images.
@@ -89,7 +100,7 @@ def rank(
         reports += verify_projectors(opened.origin, projectors, texts, threads, progress)
     if picture:
         picture.save([(r.file, r.size, r.agreement) for r in reports if r.agreement])
-    return reports
+    return [_with_fix(report, mend) for report in reports]
 
 
 @public
@@ -124,9 +135,10 @@ def verify(
         progress: Called, from any thread, with a stage's name, the work done and its total.
 
     Returns:
-        A report, whether or not the file is `ok`: its `faults`, the `limits` that no GGUF could
-        avoid, the `first_bad_layer`, the `proof` of its weights, and the measured `agreement`,
-        whose KL divergence is also `kl`. An embedder has `vectors` instead, a reranker `scores`.
+        A report, whether or not the file is `ok`: its `faults`, the commands that are their
+        `fixes`, the `limits` that no GGUF could avoid, the `first_bad_layer`, the `proof` of its
+        weights, and the measured `agreement`, whose KL divergence is also `kl`. An embedder has
+        `vectors` instead, a reranker `scores`.
 
     Example:
         >>> report = ggtools.verify("samples/mini-llama", "mini.gguf")

@@ -38,7 +38,7 @@ def _check_tokenizer(checkpoint: Checkpoint) -> None:
         RuntimeTokenizer(header).model.check_known()
 
 
-def _check_projector(checkpoint: Checkpoint) -> None:
+def check_projector(checkpoint: Checkpoint) -> None:
     from ggtools.families.common.vision.runtime import (
         projector_graph,
     )  # Most files are text models.
@@ -51,7 +51,7 @@ def load_problems(checkpoint: Checkpoint) -> list[str]:
     """Warnings for the user. A file that does not claim to be a model gets none."""
     checks: list[Callable[[Checkpoint], object]] = [build_from_gguf, _check_tokenizer]
     if is_projector(checkpoint):
-        checks = [_check_projector]
+        checks = [check_projector]
     elif checkpoint.get("general.type", "model") != "model":
         return []
     problems = container_problems(checkpoint)

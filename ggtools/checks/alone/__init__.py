@@ -1,0 +1,1 @@
+"""What can be told of a GGUF file without its source."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ggtools.conversion.writing import VerificationError
     from ggtools.ops.arrays import dequantize, quantize
     from ggtools.ops.calibrate import calibrate
+    from ggtools.ops.check import check
     from ggtools.ops.convert import convert
     from ggtools.ops.diff import diff
     from ggtools.ops.dump import dump, read_key
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ggtools.ops.export import export
     from ggtools.ops.generate import generate
     from ggtools.ops.modelfile import modelfile
+    from ggtools.ops.repair import repair
     from ggtools.ops.size import size
     from ggtools.ops.split import merge, split
     from ggtools.ops.tensors import open, read, save
@@ -33,6 +35,7 @@ __all__ = [
     "GGToolsError",
     "VerificationError",
     "calibrate",
+    "check",
     "convert",
     "dequantize",
     "diff",
@@ -47,6 +50,7 @@ __all__ = [
     "rank",
     "read",
     "read_key",
+    "repair",
     "save",
     "size",
     "split",
@@ -56,6 +60,7 @@ __all__ = [
 _MODULE_OF = {
     "VerificationError": "conversion.writing",
     "calibrate": "ops.calibrate",
+    "check": "ops.check",
     "convert": "ops.convert",
     "dequantize": "ops.arrays",
     "diff": "ops.diff",
@@ -70,6 +75,7 @@ _MODULE_OF = {
     "rank": "ops.verify",
     "read": "ops.tensors",
     "read_key": "ops.dump",
+    "repair": "ops.repair",
     "save": "ops.tensors",
     "size": "ops.size",
     "split": "ops.split",

@@ -1,7 +1,10 @@
 """What would stop llama.cpp loading a well-formed GGUF file."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ggtools.errors import GGToolsError
 from ggtools.families.common.runtime import build_from_gguf
@@ -13,6 +16,11 @@ from ggtools.tensors import Stored
 from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 
+if TYPE_CHECKING:
+    from ggtools.model.pooling import TextNetwork
+
+# load_tensors in src/llama-model.cpp takes these in every architecture.
+_SCALES = (".scale", ".input_scale", ".k_scale", ".v_scale")
 _LONGEST_NAME = 63  # GGML_MAX_NAME in ggml.h, less the terminator.
 
 
@@ -32,6 +40,18 @@ def container_problems(checkpoint: Checkpoint) -> list[str]:
     return problems
 
 
+def build_unless_scaled(checkpoint: Checkpoint) -> "TextNetwork | None":
+    """None if llama.cpp loads it with scale tensors, as NVFP4 files have, that our graphs lack."""
+    try:
+        return build_from_gguf(checkpoint)
+    except UnloadableError:
+        tensors = {n: each for n, each in checkpoint.tensors.items() if not n.endswith(_SCALES)}
+        with contextlib.suppress(UnloadableError):
+            build_from_gguf(replace(checkpoint, tensors=tensors))
+            return None
+        raise
+
+
 def _check_tokenizer(checkpoint: Checkpoint) -> None:
     header = Header(checkpoint)
     if has_tokenizer(header):
@@ -49,7 +69,7 @@ def check_projector(checkpoint: Checkpoint) -> None:
 
 def load_problems(checkpoint: Checkpoint) -> list[str]:
     """Warnings for the user. A file that does not claim to be a model gets none."""
-    checks: list[Callable[[Checkpoint], object]] = [build_from_gguf, _check_tokenizer]
+    checks: list[Callable[[Checkpoint], object]] = [build_unless_scaled, _check_tokenizer]
     if is_projector(checkpoint):
         checks = [check_projector]
     elif checkpoint.get("general.type", "model") != "model":

@@ -170,6 +170,7 @@ ADDS_BOS = with_key(KEY + "add_bos_token", True)
 SPOILT = {
     "pre is missing": without(KEY + "pre"),
     "not valid Jinja": with_template("{% for m in messages %}"),
+    "is not text": with_key(TEMPLATE, 1, TYPES.UINT32),
     "template failed": with_template("{{ messages[0].text.strip() }}"),
     "leaves the messages out": with_template("llama3"),
     "no token for the chat template's <|eot_id|>": with_template(CHATML + "<|eot_id|>"),
@@ -216,6 +217,7 @@ HARMLESS = {
 @pytest.mark.parametrize("case", HARMLESS)
 def test_what_does_no_harm_passes(model, case):
     assert faults(changed(model, HARMLESS[case])) == []
+    assert "would not load" not in "".join(ggtools.dump(model).warnings)
     assert runs_in_llama_cpp(model)
 
 

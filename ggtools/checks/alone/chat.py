@@ -16,7 +16,6 @@ from ggtools.formats.tokens import (
     TokenType,
     template_key,
 )
-from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer
 
 _ASKED = "Tell me a story, twice."
@@ -99,7 +98,7 @@ def _special_ids(tokenizer: RuntimeTokenizer, text: str | None) -> list[int]:
 def _is_merged(tokenizer: RuntimeTokenizer, marker: str) -> bool:
     try:
         return tokenizer.ids[marker] in tokenizer.encode(marker)
-    except UnknownSplittingError:
+    except GGToolsError:  # A splitting rule that we do not run.
         return False
 
 
@@ -224,6 +223,9 @@ def check_chat(
     header: Header, tokenizer: RuntimeTokenizer | None, exam: Examination
 ) -> Chat | None:
     """Without a `tokenizer`, only that the template renders."""
+    if not isinstance(header.checkpoint.metadata.get(TEMPLATE, ""), str):
+        exam.fault(f"{TEMPLATE} is not text", exam.mend.repair())
+        return None
     if (text := _template_text(header)) is None:
         exam.notes.append("there is no chat template, as is usual for a base model")
         return None

@@ -8,13 +8,13 @@ from ggtools.checks.alone.perplexity import check_perplexity
 from ggtools.checks.alone.report import Checkup, Examination
 from ggtools.checks.alone.values import check_values
 from ggtools.checks.fixes import Fixes
+from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.projector import is_projector
 from ggtools.model.network import Model
 from ggtools.model.run import computing
 from ggtools.parallel import Progress
-from ggtools.tokenizer.common.runtime import UnknownSplittingError
 from ggtools.tokenizer.runtime import RuntimeTokenizer
 
 _T = TypeVar("_T")
@@ -100,10 +100,12 @@ class _Steps:
             exam.unchecked.append("perplexity, as the model cannot be run on text")
             return
         try:
-            check_perplexity(self.model, self.tokenizer, self.chat, exam, threads, progress)
-        except UnknownSplittingError:
+            self.tokenizer.model.check_known()
+        except GGToolsError:
             name = self.tokenizer.model.pre
             exam.unchecked.append(f"perplexity, as ggtools does not run the pre-tokenizer {name!r}")
+            return
+        check_perplexity(self.model, self.tokenizer, self.chat, exam, threads, progress)
 
 
 def header_faults(file: Checkpoint) -> list[str]:

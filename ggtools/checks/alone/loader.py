@@ -1,15 +1,14 @@
 """Loads a file as llama.cpp would, as far as ggtools knows how."""
 
 import json
-from dataclasses import replace
 
 from ggtools import families
 from ggtools.checks.alone.names import ARCHITECTURES, TOKENIZER_MODELS
 from ggtools.checks.alone.report import Examination
-from ggtools.checks.loading import check_projector, container_problems
+from ggtools.checks.loading import build_unless_scaled, check_projector, container_problems
 from ggtools.errors import GGToolsError
 from ggtools.families.common import runtime_keys
-from ggtools.families.common.runtime import Graph, build_from_gguf
+from ggtools.families.common.runtime import Graph
 from ggtools.formats.checkpoint import Checkpoint, Strings
 from ggtools.formats.header import Header, UnloadableError, type_name
 from ggtools.formats.key_types import accepted_types
@@ -22,8 +21,6 @@ from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
 
 REFUSED = "llama.cpp would not load the file: "
 _PRE = PREFIX + "pre"
-# load_tensors in src/llama-model.cpp takes these in every architecture. Our graphs do not.
-_SCALES = (".scale", ".input_scale", ".k_scale", ".v_scale")
 _OTHER_EMBEDDING_ROWS = ("eagle3", "inkling2", "inkling2_loop")
 
 
@@ -87,14 +84,6 @@ def _check_common_keys(header: Header) -> None:
         raise UnloadableError(f"tensor token_embd.weight has {rows}")
 
 
-def _loads_without_scales(file: Checkpoint) -> bool:
-    tensors = {name: each for name, each in file.tensors.items() if not name.endswith(_SCALES)}
-    try:
-        return tensors != file.tensors and bool(build_from_gguf(replace(file, tensors=tensors)))
-    except UnloadableError:
-        return False
-
-
 def load_network(header: Header, exam: Examination) -> TextNetwork | None:
     """None unless it computes what llama.cpp does."""
     file = header.checkpoint
@@ -108,11 +97,7 @@ def load_network(header: Header, exam: Examination) -> TextNetwork | None:
         _check_common_keys(header)
         exam.passed.append("the keys that all architectures share")
         return None
-    try:
-        network = build_from_gguf(file)
-    except UnloadableError:
-        if not _loads_without_scales(file):
-            raise
+    if (network := build_unless_scaled(file)) is None:
         exam.unchecked.append("the scale tensors, which ggtools does not apply, and so perplexity")
         return None
     exam.passed.append("keys and tensors")

@@ -1,17 +1,18 @@
 """`ggtools modelfile`: an Ollama Modelfile whose prompt equals the model's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggtools.arguments import public
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
-from ggtools.formats import ollama
-from ggtools.formats.chat_frame import Frame, caveats, read_frame
 from ggtools.formats.header import Header
 from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.formats.locate import local_paths, open_gguf
+from ggtools.formats.ollama import lines
+from ggtools.formats.ollama.prompting import NEEDED_VERSION, Prompting, choose_prompting
+from ggtools.formats.ollama.samples import OwnTemplate
 from ggtools.formats.projector import open_projector, refuse_projector, unused_projector
-from ggtools.formats.tokens import SUPPRESSED
+from ggtools.formats.tokens import SUPPRESSED, template_key
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import Output
 from ggtools.pipeline.written import file_path, write_all
@@ -26,18 +27,17 @@ class Modelfile:
     notes: tuple[str, ...]
 
 
-def _frame(tokenizer: RuntimeTokenizer, notes: list[str]) -> Frame | None:
-    template = tokenizer.chat
-    if template is None:
-        notes.append("the model has no chat template, so prompts are passed as they are")
+def _own_template(header: Header, tokenizer: RuntimeTokenizer) -> OwnTemplate | None:
+    default = tokenizer.chat
+    if default is None:
         return None
-    frame = read_frame(template, template.bos if tokenizer.before else "")
-    notes += caveats(template, frame)
-    return frame
+    key = template_key("tool_use")
+    tool_use = replace(default, text=header.text(key)) if key in header else None
+    return OwnTemplate(default, tool_use, default.bos if tokenizer.before else "")
 
 
 def _lost_settings(tokenizer: RuntimeTokenizer) -> list[str]:
-    names = [name for name in tokenizer.sampling if name not in ollama.PARAMETERS]
+    names = [name for name in tokenizer.sampling if name not in lines.PARAMETERS]
     lost = [f"general.sampling.{name}" for name in names]
     if tokenizer.suppressed:
         lost.append(SUPPRESSED)
@@ -48,7 +48,7 @@ def _stops(header: Header, tokenizer: RuntimeTokenizer) -> tuple[str, ...]:
     listed = header.items("tokenizer.ggml.eos_token_ids", "INT32", "UINT32", default=[])
     ids = sorted(tokenizer.stops | set(listed))
     texts = [tokenizer.decode([index]) for index in ids if 0 <= index < len(tokenizer.texts)]
-    return tuple(text for text in texts if text.strip() and ollama.fits_on_a_line(text))
+    return tuple(text for text in texts if text.strip() and lines.fits_on_a_line(text))
 
 
 @public
@@ -59,10 +59,12 @@ def modelfile(
     mmproj: StrPath | None = None,
     force: bool = False,
 ) -> Modelfile:
-    """Describe a GGUF file to Ollama, with a template that gives the model's own prompt.
+    """Describe a GGUF file to Ollama, so that it gives the model's own prompt.
+
+    Tools and thinking are kept, or a note says which Ollama has them.
 
     Args:
-        model: A GGUF file that is not split.
+        model: A GGUF file, or the first part of a split one.
         output: Where to save the Modelfile. Without it, nothing is written.
         mmproj: The projector that goes with `model`, so that it takes images.
         force: Replace outputs that exist. An input is never replaced.
@@ -81,35 +83,38 @@ def modelfile(
     refuse_projector(header.checkpoint, "name that, and pass this with --mmproj")
     if not has_tokenizer(header):
         raise GGToolsError(f"{model} has no tokenizer, so Ollama cannot run it")
-    paths = local_paths(header.checkpoint)
-    if len(paths) > 1:
-        raise GGToolsError(
-            f"{model} is split, and Ollama loads only whole files; run `ggtools merge` first"
-        )
-
     pooling = header.count("pooling_type", 0)
     if pooling == POOLING_TYPES.index("rank"):
         raise GGToolsError(f"{model} is a reranker or a classifier, which Ollama cannot serve")
 
     notes: list[str] = []
+    paths = local_paths(header.checkpoint)
+    is_split = len(paths) > 1
+    if is_split:
+        notes.append(
+            "a split file needs Ollama 0.30 or later; for an older one, `ggtools merge` it"
+        )
     if mmproj is None:
         notes += unused_projector(model)
     else:
         paths += local_paths(open_projector(mmproj))
     tokenizer = RuntimeTokenizer(header)
-    frame = None if pooling else _frame(tokenizer, notes)
+    if pooling:
+        prompting = Prompting([lines.BARE_TEMPLATE])
+    else:
+        prompting = choose_prompting(_own_template(header, tokenizer), header.architecture)
+    notes += prompting.notes
     stops = () if pooling else _stops(header, tokenizer)
     if tokenizer.model.strip_accents:
         notes.append("Ollama keeps the accents that this model strips, so remove them from texts")
     if lost := _lost_settings(tokenizer):
         notes.append(f"a Modelfile has no parameter for {listing(lost)}")
 
-    lines = [
-        *(ollama.from_line(str(path)) for path in paths),
-        *ollama.template_lines(frame),
-        *ollama.parameter_lines(tokenizer.sampling, stops),
-    ]
-    text = "\n".join(lines) + "\n"
+    written = [lines.from_line(str(path)) for path in paths]
+    if is_split or prompting.needs_jinja:
+        written.append(f"REQUIRES {NEEDED_VERSION}")
+    written += prompting.lines + lines.parameter_lines(tokenizer.sampling, stops)
+    text = "\n".join(written) + "\n"
     if target:
         write_all([Output.of_text(target, text)], paths, force, Workers(1))
-    return Modelfile(text, frame.default_system if frame else None, stops, tuple(notes))
+    return Modelfile(text, prompting.system, stops, tuple(notes))

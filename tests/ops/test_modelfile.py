@@ -64,8 +64,12 @@ class Ollama:
         ) as reply:
             return json.load(reply)
 
-    def create(self, name, model):
-        assert cli("modelfile", model, path := model.with_name("Modelfile")).status == 0
+    def create(self, name, model, text=None):
+        path = model.with_name("Modelfile")
+        if text:
+            path.write_text(text, "utf-8")
+        else:
+            assert cli("modelfile", model, path, "--force").status == 0
         subprocess.run(
             [self.program, "create", name, "-f", path],
             env=self.environment,
@@ -74,16 +78,18 @@ class Ollama:
         )
 
     def chat(self, name, messages, **more):
-        options = {"temperature": 0, "num_predict": 40, "num_ctx": 512}
+        options = {"temperature": 0, "num_predict": 40, "num_ctx": 512, "num_thread": 1}
         return self.call(
             "chat",
             {"model": name, "messages": messages, "stream": False, "options": options, **more},
         )
 
-    def prompt(self, name, messages):
-        return self.chat(name, messages, _debug_render_only=True)["_debug_info"][
-            "rendered_template"
-        ]
+    def prompt(self, name, messages, **more):
+        reply = self.chat(name, messages, _debug_render_only=True, truncate=False, **more)
+        return reply["_debug_info"]["rendered_template"]
+
+    def capabilities(self, name):
+        return set(self.call("show", {"model": name})["capabilities"]) - {"completion"}
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +153,25 @@ def test_a_template_that_cannot_be_reproduced_is_refused(sample, out):
     )
     ggtools.convert(sample, out)
     assert_refused(cli("modelfile", out), "cannot be reproduced")
+
+
+def test_a_system_prompt_is_not_cut_by_the_modelfiles_parser(ollama, sample, out):
+    (sample / "chat_template.jinja").write_text(
+        TEMPLATES["system-inside-first-turn"].replace("Be kind.", "Sois gentil\xa0!"), "utf-8"
+    )
+    ggtools.convert(sample, out, "q8_0")
+    ollama.create("unprintable", out)
+    assert ollama.prompt("unprintable", turns("Hi")) == jinja_prompt(sample, turns("Hi"))
+
+
+def test_a_split_file_is_named_part_by_part(sample, out):
+    ggtools.convert(sample, out, "f32")
+    ggtools.split(out, out.with_name("part.gguf"), "3MB")
+    parts = sorted(out.parent.glob("part-*.gguf"))
+    result = ggtools.modelfile(parts[0])
+    assert len(parts) == 2
+    assert result.text.splitlines()[:3] == [*(f'FROM "{p}"' for p in parts), "REQUIRES 0.30.0"]
+    assert "0.30" in result.notes[0]
 
 
 def test_ollama_gets_the_models_sampling_settings(ollama, sample, out):

@@ -1,0 +1,1 @@
+"""What Ollama needs to give a model the prompt of its own chat template."""

@@ -70,7 +70,7 @@ def test_a_value_that_gguf_cannot_hold_is_refused(out, value):
         (lambda out: ggtools.convert(MINI, out, calibrate=True), "a string"),
         (lambda out: ggtools.convert(MINI, out, tensor_types=["a=b"]), "mapping"),
         (lambda out: ggtools.convert(MINI, out, progress=True), "a function"),
-        (lambda out: ggtools.convert(MINI, None), "output must be"),
+        (lambda out: ggtools.convert(MINI, 1), "output must be"),
         (lambda out: ggtools.convert(MINI, f"{out}\0"), "NUL"),
         (lambda out: ggtools.export(out, out.parent, np.float16), "dtype must be"),
         (lambda out: ggtools.modelfile(out, force="no"), "True or False"),

@@ -10,7 +10,7 @@ import click
 
 import ggtools
 from ggtools.cli import options
-from ggtools.cli.rewriting import run_writer, writer
+from ggtools.cli.rewriting import examples, run_writer, writer
 from ggtools.cli.terminal import progress_bars, say, say_json, table, tell
 from ggtools.cli.verifying import show_report
 from ggtools.units import format_size
@@ -52,14 +52,18 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
         show_report(file.report)
 
 
+@examples(
+    "HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k --verify",
+    "my-adapter models/ --quant q4_k,q8_0 --set general.author=Me",
+)
 @click.command()
 @click.argument("source", type=options.PATH)
-@click.argument("output", type=options.PATH)
+@click.argument("output", type=options.PATH, required=False)
 @click.option(
     "--quant",
     metavar="TYPE[,TYPE]",
     help="f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, iq4_xs, iq3_m, iq2_m and more. Several "
-    "need {quant} in OUTPUT.  [default: lossless]",
+    "need a folder, or {quant}, as OUTPUT.  [default: lossless]",
 )
 @click.option("--verify", is_flag=True, help="Keep the file only if it passes `verify`.")
 @click.option(
@@ -69,7 +73,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
     "--imatrix",
     type=options.PATH,
     metavar="FILE",
-    help="Weight the search with this importance matrix.",
+    help="Take each weight's importance from this matrix, in place of measuring it.",
 )
 @click.option(
     "--tensor-type", multiple=True, metavar="PATTERN=TYPE", help="Force a type; repeatable."
@@ -104,6 +108,8 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
     help="The image encoder's file: f16, bf16, f32 or q8_0.  [default: f16]",
 )
 @click.option("--no-mmproj", is_flag=True, help="Leave the image encoder out.")
+@options.settings
+@options.chat_template
 @click.option(
     "--tokenizer/--no-tokenizer", default=True, help="Without one, the file takes token ids only."
 )
@@ -116,13 +122,19 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @options.as_json
 def convert(
     tensor_type: tuple[str, ...],
+    changes: tuple[str, ...],
     mmproj: str | None,
     no_mmproj: bool,
     scheduler: str | None,
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Convert a model folder, a hub model or a GGUF file to GGUF."""
+    """Convert a model folder, a hub model or a GGUF file to GGUF.
+
+    OUTPUT is a file or a folder. In a folder, by default the current one, the file gets GGUF's
+    conventional name, such as SmolLM2-135M-Instruct-Q4_K_M.gguf.
+    """
+    arguments["set"] = options.assignments("--set", changes)
     rules = options.assignments("--tensor-type", tensor_type, last=True)
     if no_mmproj and mmproj is not None:
         raise ggtools.GGToolsError("--mmproj and --no-mmproj contradict each other")
@@ -152,6 +164,7 @@ def convert(
     )
 
 
+@examples("my-model imatrix.gguf --text chats.jsonl")
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH)

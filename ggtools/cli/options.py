@@ -27,6 +27,19 @@ family = click.option(
 task = click.option(
     "--task", metavar="embed|rerank", help="What the model is for, if its folder does not say."
 )
+settings = click.option(
+    "--set",
+    "changes",
+    multiple=True,
+    metavar="KEY[:TYPE]=VALUE",
+    help="Set a key; repeatable. A token's text may stand for its id.",
+)
+chat_template = click.option(
+    "--chat-template",
+    type=PATH,
+    metavar="FILE",
+    help="Take the chat template from this Jinja file or tokenizer_config.json.",
+)
 calibration_text = click.option(
     "--text", type=PATH, metavar="FILE", help="Calibrate on this text.  [default: a built-in one]"
 )

@@ -49,20 +49,9 @@ def examples(*lines: str) -> Callable[[click.Command], click.Command]:
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH, required=False)
-@click.option(
-    "--set",
-    "changes",
-    multiple=True,
-    metavar="KEY[:TYPE]=VALUE",
-    help="Set a key; repeatable. A token's text may stand for its id.",
-)
+@options.settings
 @click.option("--remove", multiple=True, metavar="KEY", help="Remove a key; repeatable.")
-@click.option(
-    "--chat-template",
-    type=options.PATH,
-    metavar="FILE",
-    help="Take the chat template from this Jinja file or tokenizer_config.json.",
-)
+@options.chat_template
 @click.option(
     "--drop-tensor",
     "drop_tensors",

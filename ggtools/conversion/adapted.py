@@ -1,12 +1,15 @@
 """A model with a LoRA GGUF merged into it, and the base to which such a file applies."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from ggtools.conversion.identity import with_authorship
 from ggtools.conversion.translate import Opened, metadata_of
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import blueprint_of
 from ggtools.families.loading import read_config
 from ggtools.files import StrPath
+from ggtools.formats.authorship import merged_file_keys
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import UnloadableError
 from ggtools.formats.locate import local_paths, open_gguf
@@ -52,6 +55,9 @@ def with_adapter_file(opened: Opened, path: StrPath, *, keeps_types: bool) -> Op
     if skipped := [name for name in adapter.tensors if name.endswith("_norm.weight")]:
         notes.append(f"{len(skipped)} norms in {path} are left out, as llama.cpp leaves them out")
     merged = replace(file.applied(changes, base), notes=(*base.notes, *notes))
+    folder = source.folder if source else None
+    keys = merged_file_keys(base.metadata, folder, adapter.metadata, Path(path).stem)
+    merged = with_authorship(merged, keys)
     if source:
         source = replace(
             source,

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from ggtools.conversion import choose
 from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.formats import recipe
-from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.own_keys import ROUNDING_KEY, WITH_FEEDBACK
 from ggtools.formats.projector import is_projector
 from ggtools.pipeline.execute import Filling
 from ggtools.pipeline.plan import Entry, Output, lay_out_parts, with_types
-from ggtools.quant.codec import Guidance, Sink, is_float
+from ggtools.quant.codec import Guidance, Sink, is_float, uses_importance
 from ggtools.quant.mixes import Mix
 from ggtools.source.loading import Source
 
@@ -77,6 +77,10 @@ class Job:
     """Tensors whose type the user chose."""
     parts: Sequence[Output] = ()
     """Its outputs, once a change of type must no longer move a tensor to another part."""
+    provenance: Metadata = field(default_factory=dict)
+    """The keys that say where importance came from, for a file that uses any."""
+    overrides: Metadata = field(default_factory=dict)
+    """The keys that the user set. Only the file gets them: `model` stays true to its source."""
 
     @property
     def is_float_mix(self) -> bool:
@@ -100,6 +104,11 @@ class Job:
     def outputs(self) -> Sequence[Output]:
         return self.parts or self._lay_out(with_feedback=any(e.supplied for e in self.entries))
 
+    @property
+    def uses_importance(self) -> bool:
+        """Whether any tensor is to be quantized in a type that importance can improve."""
+        return any(uses_importance(entry.dtype) and not entry.verbatim for entry in self.entries)
+
     def with_changes(self, changes: Mapping[Entry, DType]) -> "Job":
         types = {entry.name: changes[entry] for entry in self.entries if entry in changes}
         if not types:
@@ -109,8 +118,11 @@ class Job:
 
     def _lay_out(self, with_feedback: bool) -> list[Output]:
         metadata = choose.with_file_type(self.model.metadata, self.mix, self.entries)
+        if self.uses_importance:
+            metadata |= self.provenance
         if with_feedback:
             metadata[ROUNDING_KEY] = WITH_FEEDBACK
+        metadata |= self.overrides
         return lay_out_parts(self.path, "gguf", metadata, self.entries, self.part_limit)
 
     @property

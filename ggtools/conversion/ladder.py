@@ -1,40 +1,56 @@
 """Plans the files of one model, one for each mix. They share its reading and its calibration."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ggtools.calibration import prior
 from ggtools.calibration.outliers import MAY_SHRINK
-from ggtools.conversion import choose
+from ggtools.conversion import choose, provenance
 from ggtools.conversion.budget import Budget, stated_budget
 from ggtools.conversion.job import Job
-from ggtools.conversion.options import Destination, Quantization
+from ggtools.conversion.options import CUSTOM, Destination, Quantization
 from ggtools.conversion.translate import Opened
 from ggtools.errors import GGToolsError
+from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.parallel import thread_count
 from ggtools.pipeline.execute import Workers
-from ggtools.quant.codec import Guidance, uses_importance
-from ggtools.quant.mixes import Mix
+from ggtools.quant.codec import Guidance
+from ggtools.quant.mixes import MIXES, Mix
 
 if TYPE_CHECKING:
     from ggtools.conversion.calibrator import Calibrator
 
 
+def stored_type(model: Checkpoint) -> str:
+    """What a lossless file is named for: the mix that a quantized one states, or its usual type."""
+    weights: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        weights[tensor.origin.name] += tensor.count
+    stated = model.get("general.file_type")
+    mixes = (name for name, mix in MIXES.items() if mix.file_type == stated and not mix.embedding)
+    return next(mixes, weights.most_common(1)[0][0].lower())
+
+
 class Ladder:
     """`jobs` are decided from headers, as a dry run shows them. `calibrated` reads weights."""
 
-    def __init__(self, opened: Opened, options: Quantization, destination: Destination) -> None:
+    def __init__(
+        self, opened: Opened, options: Quantization, destination: Destination, overrides: Metadata
+    ) -> None:
         self.model = opened.gguf
         self.notes: list[str] = []
         self._source = opened.source
         self._options = options
         self._choices = self._stated_choices()
-        self.jobs = [self._job(mix, destination) for mix in options.mixes]
+        self._imatrix = self._read_imatrix()
+        unmixed = CUSTOM if options.chooses_types else stored_type(self.model)
+        self.destination = destination.named_for(self.model.metadata | overrides, unmixed)
+        self.jobs = [self._job(mix, overrides) for mix in options.mixes]
         if (options.imatrix or options.runs_on_text) and not self._quantizes:
             raise GGToolsError("importance needs a quantized --quant")
         self._byte_limit = self._checked_limit()
-        self._imatrix = self._read_imatrix()
 
     def _stated_choices(self) -> choose.Choices:
         """--tensor-type overrides a recipe, and both override the mix."""
@@ -43,7 +59,16 @@ class Ladder:
         forced |= choose.forced_types(self.model, options.tensor_types)
         return choose.Choices(forced, options.imatrix is not None, options.requantize)
 
-    def _job(self, mix: Mix | None, destination: Destination) -> Job:
+    def _provenance(self) -> Metadata:
+        options = self._options
+        if options.imatrix:
+            return provenance.from_matrix(options.imatrix, len(self._imatrix))
+        if options.method == "norms":
+            return provenance.FROM_NORMS
+        return {} if options.method == "none" else provenance.from_text(options.text)
+
+    def _job(self, mix: Mix | None, overrides: Metadata) -> Job:
+        destination = self.destination
         types, fallbacks = choose.choose_types(self.model, mix, self._choices)
         return Job(
             model=self.model,
@@ -55,6 +80,8 @@ class Ladder:
             recipe_path=destination.recipe_for(mix),
             source=self._source,
             forced=self._choices.forced,
+            provenance=self._provenance(),
+            overrides=overrides,
         )
 
     @property
@@ -76,9 +103,7 @@ class Ladder:
 
     @property
     def _encodes(self) -> bool:
-        """Whether any tensor is to be quantized in a type that importance can improve."""
-        entries = (entry for job in self.jobs for entry in job.entries)
-        return any(uses_importance(entry.dtype) and not entry.verbatim for entry in entries)
+        return any(job.uses_importance for job in self.jobs)
 
     def dry_run_notes(self) -> list[str]:
         if self._options.method != "quick" or not self._encodes:
@@ -102,7 +127,7 @@ class Ladder:
             if self._options.runs_on_text:
                 raise
             notes.append(f"importance comes from the norms, as the model cannot be run: {error}")
-            return jobs
+            return [replace(job, provenance=provenance.FROM_NORMS) for job in jobs]
         return [replace(job, guide=quick.run) for job in jobs]
 
     def _guidance_without_text(self) -> dict[str, list[Guidance]]:

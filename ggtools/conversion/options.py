@@ -1,17 +1,24 @@
 """What the user asked of a conversion: how to quantize, and where to write."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
+from ggtools.formats import naming, projector
+from ggtools.formats.checkpoint import Metadata
+from ggtools.pipeline.written import file_path
 from ggtools.quant.mixes import Mix, find_mix
+from ggtools.units import parse_size
 
 DEFAULT_MIX = "q4_k_m"
 METHODS = ("none", "norms", "quick", "best")
 PLACEHOLDER = "{quant}"
+IN_CAPITALS = "{QUANT}"
+CUSTOM = "custom"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,18 +26,23 @@ class Quantization:
     """How tensors get their types and their importance. The fields are `convert`'s arguments."""
 
     quant: str | Sequence[str] | None
-    tensor_types: Mapping[str, str]
-    recipe: StrPath | None
-    requantize: bool
-    size: int | str | None
-    bits: float | None
-    calibrate: str | None
-    imatrix: StrPath | None
-    text: StrPath | None
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+    recipe: StrPath | None = None
+    requantize: bool = False
+    size: int | str | None = None
+    bits: float | None = None
+    calibrate: str | None = None
+    imatrix: StrPath | None = None
+    text: StrPath | None = None
 
     @property
     def has_budget(self) -> bool:
         return self.size is not None or self.bits is not None
+
+    @property
+    def chooses_types(self) -> bool:
+        """Whether anything but a mix does."""
+        return bool(self.has_budget or self.tensor_types or self.recipe)
 
     @property
     def method(self) -> str:
@@ -79,25 +91,54 @@ class Quantization:
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
-    """Where the files go. In both names, the placeholder stands for the mix."""
+    """Where the files go. In both names, a placeholder stands for the mix."""
 
     output: Path
     recipe: Path | None
     part_limit: int | None
     """The most bytes in one part, if files are to be split."""
+    folder: Path | None = None
+    """Where the user named only a folder. `output` means nothing until `named_for` sets it."""
+    unmixed: str = CUSTOM
+    """What a placeholder stands for in the name of a file that has no mix."""
+
+    @classmethod
+    def of(
+        cls, output: StrPath | None, recipe: StrPath | None, split_size: int | str | None
+    ) -> "Destination":
+        """From `convert`'s arguments."""
+        output = os.curdir if output is None else output
+        is_folder = os.path.isdir(output) or not os.path.basename(output)
+        return cls(
+            output=Path(output) if is_folder else file_path(output, "gguf"),
+            recipe=None if recipe is None else file_path(recipe),
+            part_limit=None if split_size is None else parse_size(split_size),
+            folder=Path(output) if is_folder else None,
+        )
+
+    def named_for(self, metadata: Metadata, unmixed: str) -> "Destination":
+        """In a folder, files get GGUF's conventional names."""
+        if self.folder is None:
+            return self
+        kind = "-LoRA" if str(metadata.get("general.type")) == "adapter" else ""
+        name = f"{naming.file_stem(metadata)}-{IN_CAPITALS}{kind}.gguf"
+        return replace(self, output=self.folder / name, unmixed=unmixed)
 
     def path_for(self, mix: Mix | None) -> Path:
-        return _named_for(self.output, mix)
+        return _filled(self.output, mix.name if mix else self.unmixed)
 
     def recipe_for(self, mix: Mix | None) -> Path | None:
-        return _named_for(self.recipe, mix) if self.recipe else None
+        return _filled(self.recipe, mix.name if mix else self.unmixed) if self.recipe else None
+
+    def projector_name(self, kind: str) -> str:
+        return projector.PREFIX + _filled(self.output, kind).name
 
     def check(self, mixes: Sequence[Mix | None]) -> None:
         """Refuse names that several mixes would share."""
-        for pattern in (self.output, self.recipe):
-            if pattern and len(mixes) > 1 and PLACEHOLDER not in str(pattern):
+        for pattern in (None if self.folder else self.output, self.recipe):
+            if pattern and len(mixes) > 1 and _filled(pattern, "") == pattern:
                 raise GGToolsError(f"several quant types need {PLACEHOLDER} in the name {pattern}")
 
 
-def _named_for(pattern: Path, mix: Mix | None) -> Path:
-    return Path(str(pattern).replace(PLACEHOLDER, mix.name if mix else "custom"))
+def _filled(pattern: Path, quant: str) -> Path:
+    return Path(str(pattern).replace(PLACEHOLDER, quant).replace(IN_CAPITALS, quant.upper()))

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggtools.conversion.identity import identified
 from ggtools.conversion.job import Job
-from ggtools.conversion.options import PLACEHOLDER
+from ggtools.conversion.options import Destination
 from ggtools.dtypes import BF16, DTYPES, F16, F32, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Checkpoint, Metadata
-from ggtools.formats.projector import ARCHITECTURE, PREFIX, SOURCE_KEY
+from ggtools.formats.folder import Folder
+from ggtools.formats.own_keys import VISION_KEY
+from ggtools.formats.projector import ARCHITECTURE, TYPES
 from ggtools.parallel import for_each
 from ggtools.quant.codec import ROUNDS_TO_INFINITY
 from ggtools.quant.mixes import find_mix, fitting
@@ -24,7 +27,6 @@ from ggtools.tensors import Tensor
 if TYPE_CHECKING:
     from ggtools.families.common.vision.convert import ProjectorConverter
 
-TYPES = ("f16", "bf16", "f32", "q8_0")
 _NOT_KEPT = ("text_config", "audio_config", "quantization_config", "auto_map", "name_or_path")
 _LEFT_OUT = "only the text model is used; left out: "
 
@@ -93,15 +95,21 @@ def _metadata(blueprint: "ProjectorConverter", title: str) -> Metadata:
         "general.type": "mmproj",
         "general.name": title,
     }
-    own: Metadata = {SOURCE_KEY: json.dumps(kept, separators=(",", ":"), sort_keys=True)}
+    own: Metadata = {VISION_KEY: json.dumps(kept, separators=(",", ":"), sort_keys=True)}
     return general | blueprint.keys | own
 
 
 def projector_job(
-    blueprint: "ProjectorConverter", tensors: dict[str, Tensor], title: str, kind: str, path: Path
+    blueprint: "ProjectorConverter",
+    tensors: dict[str, Tensor],
+    folder: Folder,
+    kind: str,
+    path: Path,
+    adapter: Folder | None = None,
 ) -> Job:
     """`tensors` are the file's, and `kind` is one of TYPES."""
-    model = Checkpoint(title, "gguf", _metadata(blueprint, title), tensors)
+    model = Checkpoint(folder.title, "gguf", _metadata(blueprint, folder.title), tensors)
+    model = identified(model, folder, adapter, is_whole=False)
     mix = find_mix(kind)
     types = _types(model, DTYPES[mix.base], blueprint.unquantized)
     return Job(model=model, path=path, mix=mix, types=types, fallbacks={})
@@ -134,15 +142,16 @@ def _account_for_adapter(source: Source, notes: list[str]) -> None:
 class ProjectorRequest:
     """`convert`'s `mmproj`: True for a projector where one can be made, or a type to demand one."""
 
-    def __init__(self, mmproj: bool | str, output: Path) -> None:
+    def __init__(self, mmproj: bool | str) -> None:
         self.is_wanted = mmproj is not False
         self.is_demanded = isinstance(mmproj, str)
         self.type = mmproj.strip().lower() if isinstance(mmproj, str) else TYPES[0]
         if self.type not in TYPES:
             raise GGToolsError(f"unknown projector type {mmproj!r}; choose from {', '.join(TYPES)}")
-        self._name = PREFIX + output.name.replace(PLACEHOLDER, self.type)
 
-    def jobs(self, text: Job, notes: list[str], threads: int, dry_run: bool) -> list[Job]:
+    def jobs(
+        self, text: Job, destination: Destination, notes: list[str], threads: int, dry_run: bool
+    ) -> list[Job]:
         """None or one, beside `text`. A dry run reads no weights, so it sees no overflow."""
         source = text.source
         if source is None:
@@ -152,7 +161,8 @@ class ProjectorRequest:
         sees_images = source.config.outer.has("vision_config")
         if self.is_demanded or (self.is_wanted and sees_images):
             try:
-                return [self._job(source, text.path.with_name(self._name), notes, threads, dry_run)]
+                path = text.path.with_name(destination.projector_name(self.type))
+                return [self._job(source, path, notes, threads, dry_run)]
             except GGToolsError as error:
                 if self.is_demanded:
                     raise
@@ -170,7 +180,7 @@ class ProjectorRequest:
         vision = load_vision(source)
         blueprint = projector_blueprint(vision.config)
         tensors = blueprint.assemble(vision.tensors)
-        job = projector_job(blueprint, tensors, source.folder.title, self.type, path)
+        job = projector_job(blueprint, tensors, source.folder, self.type, path, source.adapter)
         job = replace(job, source=source)
         if not dry_run and (large := _overflowing(job, threads)):
             wider = {name: F32 if name in blueprint.unquantized else BF16 for name in large}

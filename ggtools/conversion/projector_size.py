@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtools.conversion.projector import TYPES, projector_job
+from ggtools.conversion.projector import projector_job
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder
-from ggtools.formats.projector import open_projector, projector_beside
+from ggtools.formats.projector import TYPES, open_projector, projector_beside
 from ggtools.source.config import Config
 from ggtools.tensors import Placeholder, Tensor
 
@@ -34,7 +34,7 @@ def size_from_settings(config: Config, folder: Folder) -> ProjectorSize | None:
     except GGToolsError:
         return None
     tensors: dict[str, Tensor] = {r.target: Placeholder(r.shape, F32) for r in blueprint.rules}
-    jobs = {kind: projector_job(blueprint, tensors, folder.title, kind, Path()) for kind in TYPES}
+    jobs = {kind: projector_job(blueprint, tensors, folder, kind, Path()) for kind in TYPES}
     parameters = sum(tensor.count for tensor in tensors.values())
     return ProjectorSize(parameters, {kind: job.size for kind, job in jobs.items()})
 

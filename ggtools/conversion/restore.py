@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ggtools.conversion import restore_task
-from ggtools.conversion.translate import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.dtypes import BF16, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.convert import Converter, blueprint_of, converters_of
@@ -20,6 +19,7 @@ from ggtools.formats.checkpoint import Checkpoint, to_bytes
 from ggtools.formats.folder import SINGLE
 from ggtools.formats.fused import unfused
 from ggtools.formats.header import Header
+from ggtools.formats.own_keys import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.jsontext import parse_json
 from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.quant.codec import BadValuesError, decode, encode

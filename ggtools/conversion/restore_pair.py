@@ -12,7 +12,7 @@ from ggtools.families.common.vision.convert import ProjectorConverter, converter
 from ggtools.families.loading import parse_config
 from ggtools.formats.checkpoint import Checkpoint, plain, to_bytes
 from ggtools.formats.header import Header
-from ggtools.formats.projector import SOURCE_KEY
+from ggtools.formats.own_keys import VISION_KEY
 from ggtools.jsontext import parse_json
 from ggtools.source.settings import Settings
 from ggtools.tensors import Tensor
@@ -29,12 +29,12 @@ class WholeModel:
 
 
 def _kept(projector: Checkpoint) -> Settings:
-    if SOURCE_KEY not in projector.metadata:
+    if VISION_KEY not in projector.metadata:
         raise GGToolsError(
             f"{projector.name} was not written by ggtools, so it lacks settings that transformers "
             "needs, such as the ids of its image tokens"
         )
-    return Settings(parse_json(to_bytes(str(projector.get(SOURCE_KEY))), SOURCE_KEY), SOURCE_KEY)
+    return Settings(parse_json(to_bytes(str(projector.get(VISION_KEY))), VISION_KEY), VISION_KEY)
 
 
 def _encoder_tensors(blueprint: ProjectorConverter, projector: Checkpoint) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggtools.conversion.identity import identified
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.families.common.convert import blueprint_of
@@ -17,16 +18,13 @@ from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
 from ggtools.formats.locate import local_paths, locate, read_single_model
+from ggtools.formats.own_keys import SOURCE_KEY, SOURCE_KEY_VERSION
 from ggtools.source import purpose
 from ggtools.source.config import Config
 from ggtools.source.loading import HEAD, Source
 from ggtools.tokenizer.convert.from_gguf import inexpressible
 from ggtools.tokenizer.convert.to_gguf import translate_tokenizer, without_tokenizer
 from ggtools.tokenizer.source import SourceTokenizer, read_tokenizer
-
-SOURCE_KEY = "ggtools.source"
-"""JSON: what GGUF's own keys cannot hold, for `export`. docs/formats.md defines it."""
-SOURCE_KEY_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,8 @@ def _translate(source: Source, with_tokenizer: bool) -> Checkpoint:
         read_tokenizer(source.folder, source.config, source.adapter) if with_tokenizer else None
     )
     metadata, notes = metadata_of(blueprint, tokenizer, source.folder.title)
-    return Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))
+    model = Checkpoint(source.folder.name, "gguf", metadata, tensors, notes=(*source.notes, *notes))
+    return identified(model, source.folder, source.adapter)
 
 
 def _config_or_suggestion(

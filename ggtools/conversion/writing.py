@@ -3,14 +3,19 @@
 Each job carries its own model, source and calibration, so the files need not be of one model.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggtools.conversion.job import ConvertedFile, Guide, Job, Sweep
 from ggtools.dtypes import DType
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, file_errors
+from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.locate import open_gguf
 from ggtools.formats.projector import is_projector
+from ggtools.formats.tokens import TEMPLATE
 from ggtools.pipeline.execute import Filling, Workers
 from ggtools.pipeline.plan import Entry, Output
 from ggtools.pipeline.staging import staged
@@ -27,6 +32,22 @@ class VerificationError(GGToolsError):
     def __init__(self, report: "Report") -> None:
         super().__init__(f"{report.file} failed verification and was not kept: {report.faults[0]}")
         self.report = report
+
+
+@contextlib.contextmanager
+def making(folder: Path | None) -> Iterator[None]:
+    """Make the folder if it is missing, and remove it again if a failure leaves it empty."""
+    if folder is None or folder.is_dir():
+        yield
+        return
+    with file_errors("make the folder", folder):
+        folder.mkdir()
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        raise
 
 
 def _outputs(jobs: Sequence[Job]) -> list[Output]:
@@ -65,39 +86,66 @@ def _run_guides(jobs: Sequence[Job], filling: Filling, notes: list[str]) -> list
     return [job.with_changes(changes) for job in jobs]
 
 
+def _with_source_templates(job: Job, path: Path) -> Checkpoint:
+    """A chat template that the user gave differs from the source's on purpose."""
+    file = open_gguf(path)
+    own = job.model.metadata
+    originals = {key: own[key] for key in job.overrides if key.startswith(TEMPLATE) and key in own}
+    return replace(file, metadata=file.metadata | originals)
+
+
 def _reports(
-    job: Job, files: Mapping[str, Path], partner: Path, workers: Workers
+    paths: Mapping[Job, Path],
+    partner: Path,
+    workers: Workers,
+    text: Path | None,
+    tokens: int | None,
 ) -> "Sequence[Report]":
-    """For files of this job's model. `partner` is the text model that a projector must fit."""
+    """For jobs of one model. `partner` is the text model that a projector must fit."""
     from ggtools.checks.verification import verify_opened
     from ggtools.runnable import runnable
 
-    if is_projector(job.model):
+    first = next(iter(paths))
+    origin = first.source or first.model
+    if is_projector(first.model):
         from ggtools.checks.projector import verify_projectors
 
-        return verify_projectors(
-            job.source or job.model, files, [partner], workers.threads, workers.progress
-        )
-    source = runnable(job.source or job.model)
-    return verify_opened(source, files, threads=workers.threads, progress=workers.progress)
+        named = {str(job.outputs[0].path): path for job, path in paths.items()}
+        return verify_projectors(origin, named, [partner], workers.threads, workers.progress)
+    return verify_opened(
+        runnable(origin),
+        {str(job.outputs[0].path): _with_source_templates(job, paths[job]) for job in paths},
+        text=text,
+        tokens=tokens,
+        threads=workers.threads,
+        progress=workers.progress,
+    )
+
+
+def verified(
+    paths: Mapping[Job, Path],
+    partner: Path,
+    workers: Workers,
+    text: Path | None = None,
+    tokens: int | None = None,
+) -> "Iterator[tuple[Job, Report]]":
+    """`paths` has each job's file, or first part. Jobs that share a model run its source once."""
+    by_model: dict[int, dict[Job, Path]] = {}
+    for job, path in paths.items():
+        by_model.setdefault(id(job.model), {})[job] = path
+    for group in by_model.values():
+        yield from zip(group, _reports(group, partner, workers, text, tokens), strict=True)
 
 
 def _verify(
     jobs: Sequence[Job], temporaries: Mapping[Output, Path], workers: Workers
 ) -> "dict[Job, Report]":
-    """Jobs that share a model run its source once."""
-    by_model: dict[int, list[Job]] = {}
-    for job in jobs:
-        by_model.setdefault(id(job.model), []).append(job)
-    partner = temporaries[jobs[0].outputs[0]]
+    paths = {job: temporaries[job.outputs[0]] for job in jobs}
     reports: dict[Job, Report] = {}
-    for group in by_model.values():
-        files = {str(job.outputs[0].path): temporaries[job.outputs[0]] for job in group}
-        found = _reports(group[0], files, partner, workers)
-        for job, report in zip(group, found, strict=True):
-            if not report.ok:
-                raise VerificationError(report)
-            reports[job] = report
+    for job, report in verified(paths, paths[jobs[0]], workers):
+        if not report.ok:
+            raise VerificationError(report)
+        reports[job] = report
     return reports
 
 

@@ -102,7 +102,7 @@ def lay_out_edited(
     return outputs
 
 
-def _new_problems(before: Checkpoint, after: Checkpoint) -> list[str]:
+def new_problems(before: Checkpoint, after: Checkpoint) -> list[str]:
     problems = load_problems(after)
     earlier = load_problems(before) if problems else []
     return [problem for problem in problems if problem not in earlier]
@@ -115,4 +115,4 @@ def edit_gguf(
     names = new_names(model, request)
     edited = dataclasses.replace(with_names(with_edited_keys(model, request), names), files=())
     outputs = lay_out_edited(model, edited, names, output)
-    return outputs, describe_names(names, model) + _new_problems(model, edited)
+    return outputs, describe_names(names, model) + new_problems(model, edited)

@@ -1,6 +1,7 @@
 """Projector files: the image encoders that llama.cpp loads with --mmproj."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from ggtools.formats.locate import open_gguf
 ARCHITECTURE = "clip"
 PREFIX = "mmproj-"
 """llama.cpp's -hf finds a repository's projector by this word in its name."""
-SOURCE_KEY = "ggtools.vision"
-"""JSON: the source's settings that no other key holds, for `export`. docs/vision.md defines it."""
+TYPES = ("f16", "bf16", "f32", "q8_0")
+_MIX = re.compile(r"\b(i?q\d\w*|mxfp4_moe|b?f16|f32|custom)(?=\.gguf$)", re.IGNORECASE)
 
 
 def is_projector(checkpoint: Checkpoint) -> bool:
@@ -35,8 +36,11 @@ def refuse_projector(checkpoint: Checkpoint, advice: str) -> None:
 
 def projector_beside(text: StrPath) -> Path | None:
     """The one that `convert` wrote with a text model, if it is still there."""
-    path = Path(text).with_name(PREFIX + Path(text).name)
-    return path if os.path.isfile(path) else None
+    name = Path(text).name
+    # Where a name ends in the mix, the projector's ends in its own type.
+    typed = (_MIX.sub(spelling, name) for kind in TYPES for spelling in (kind.upper(), kind))
+    paths = (Path(text).with_name(PREFIX + each) for each in (name, *typed))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def unused_projector(text: StrPath) -> list[str]:

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING
 
 from ggtools.conversion.adapted import base_as_gguf
 from ggtools.conversion.adapter_file import translate_adapter
+from ggtools.conversion.identity import identified
 from ggtools.conversion.job import ConvertedFile, Job
+from ggtools.conversion.ladder import stored_type
 from ggtools.conversion.options import Destination, Quantization
-from ggtools.conversion.writing import VerificationError
+from ggtools.conversion.writing import VerificationError, making
 from ggtools.dtypes import DTYPES, F16, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.loading import load_source
 from ggtools.files import StrPath
-from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.locate import open_gguf
+from ggtools.ops.overrides import Overrides
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Filling, Workers
 from ggtools.pipeline.staging import staged
@@ -58,7 +61,7 @@ def verify_adapters(
     return [check.report(name, open_gguf(file)) for name, file in files.items()]
 
 
-def _check_options(options: Quantization, destination: Destination) -> None:
+def _check_options(options: Quantization, destination: Destination, overrides: Overrides) -> None:
     given = {
         "--tensor-type": options.tensor_types,
         "--recipe": options.recipe,
@@ -68,6 +71,7 @@ def _check_options(options: Quantization, destination: Destination) -> None:
         "--text": options.text,
         "--save-recipe": destination.recipe,
         "--split-size": destination.part_limit,
+        "--chat-template": overrides.templates,
     }
     if unusable := [option for option, value in given.items() if value]:
         raise GGToolsError(f"--adapter cannot be combined with {listing(unusable)}")
@@ -82,11 +86,11 @@ def _type_of(tensor: Tensor, mix: Mix | None) -> DType:
     return F16 if tensor.columns % wanted.block else wanted
 
 
-def _job(adapter: Checkpoint, mix: Mix | None, destination: Destination) -> Job:
+def _job(adapter: Checkpoint, mix: Mix | None, destination: Destination, keys: Metadata) -> Job:
     types = {name: _type_of(tensor, mix) for name, tensor in adapter.tensors.items()}
     wanted = DTYPES[mix.base] if mix else None
     fallbacks = {name: wanted for name in types if wanted and types[name] != wanted}
-    return Job(adapter, destination.path_for(mix), mix, types, fallbacks)
+    return Job(adapter, destination.path_for(mix), mix, types, fallbacks, overrides=keys)
 
 
 def _verified(
@@ -109,6 +113,7 @@ def write_adapter(
     family: str | None,
     options: Quantization,
     destination: Destination,
+    overrides: Overrides,
     workers: Workers,
     *,
     dry_run: bool,
@@ -116,16 +121,18 @@ def write_adapter(
     verify: bool,
 ) -> tuple[tuple[ConvertedFile, ...], tuple[str, ...]]:
     """The files, and notes. A hub base is not downloaded, unless it is needed to verify."""
-    _check_options(options, destination)
+    _check_options(options, destination, overrides)
     stream = dry_run or not verify
     source = load_source(open_folder(name, stream), lora, stream, dry_run=True, family=family)
-    adapter = translate_adapter(source)
+    adapter = identified(translate_adapter(source), source.folder, source.adapter, is_whole=False)
     notes = list(adapter.notes)
-    jobs = [_job(adapter, mix, destination) for mix in options.mixes]
+    keys = overrides.keys_for(adapter, notes)
+    destination = destination.named_for(adapter.metadata | keys, stored_type(adapter))
+    jobs = [_job(adapter, mix, destination, keys) for mix in options.mixes]
     outputs = [job.outputs[0] for job in jobs]
     reports: Sequence[Report | None] = [None] * len(jobs)
     if not dry_run:
-        with staged(outputs, source.paths, force, notes=notes) as paths:
+        with making(destination.folder), staged(outputs, source.paths, force, notes=notes) as paths:
             Filling(outputs, paths, workers).finish()
             if verify:
                 files = {str(each.path): path for each, path in zip(outputs, paths, strict=True)}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ggtools.arguments import public
 from ggtools.calibration.inputs import BATCH_TOKENS
+from ggtools.conversion import provenance
 from ggtools.conversion.calibrator import Calibrator
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
@@ -64,7 +65,7 @@ def calibrate(
     calibrator = Calibrator(opened.gguf, text, thread_count(threads), progress)
     calibrator.announce(min(tokens, BATCH_TOKENS), with_feedback=False)
     ids = calibrator.ids(tokens)
-    dataset = Path(text).name if text else "ggtools built-in text"
+    dataset = provenance.text_name(text)
     metadata, tensors = imatrix.contents(calibrator.importance(ids), dataset, *ids.shape)
     notes = assumption(opened.source.config) if opened.source else []
     entries = [Entry(name, tensor, F32) for name, tensor in tensors.items()]

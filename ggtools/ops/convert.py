@@ -15,14 +15,13 @@ from ggtools.conversion.options import Destination, Quantization
 from ggtools.conversion.projector import ProjectorRequest
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
+from ggtools.ops.overrides import Overrides
 from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.pipeline.plan import oversized
 from ggtools.pipeline.targets import check_targets
-from ggtools.pipeline.written import file_path
 from ggtools.source.trained import base_and_adapter
-from ggtools.units import parse_size
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Conversion:
 @public
 def convert(
     source: StrPath | Module,
-    output: StrPath,
+    output: StrPath | None = None,
     quant: str | Sequence[str] | None = None,
     *,
     verify: bool = False,
@@ -60,6 +59,8 @@ def convert(
     family: str | None = None,
     task: str | None = None,
     mmproj: bool | str = True,
+    set: Mapping[str, object] | None = None,
+    chat_template: StrPath | None = None,
     stream: bool = False,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -69,7 +70,8 @@ def convert(
     Args:
         source: A model folder, an adapter, a training run's folder, a hub id or a GGUF file.
             Or a transformers or PEFT model in memory, on any device.
-        output: The file to write. With several mixes, `{quant}` in it stands for each one's name.
+        output: The file to write. `{quant}` in it stands for the mix, and `{QUANT}` for the same in
+            capitals. In a folder, by default the current one, files get GGUF's conventional names.
         quant: A mix such as "q4_k_m", or several. Without one, the conversion is lossless.
         verify: Keep the files only if they pass `verify`.
         threads: How many threads work. By default, one for each core that the process may use.
@@ -95,6 +97,8 @@ def convert(
         task: "embed" or "rerank", where the folder does not say what the model is for.
         mmproj: A model that sees images also gets `mmproj-` and `output`'s name, in "f16". Name
             that type, "bf16", "f32" or "q8_0" to insist on one; False leaves it out.
+        set: Keys to set, by KEY or KEY:TYPE, as in `edit`.
+        chat_template: A file of Jinja text, or JSON such as tokenizer_config.json.
         stream: Read a hub model's weights by range, without storing them.
         executor: Runs the tasks in place of this process's threads.
         progress: Called, from any thread, with a stage's name, the work done and its total.
@@ -115,11 +119,7 @@ def convert(
     began = time.perf_counter()
     source, lora = base_and_adapter(source, lora, base, tokenizer, adapter)
     tokenizer = tokenizer is not False
-    destination = Destination(
-        output=file_path(output, "gguf"),
-        recipe=None if save_recipe is None else file_path(save_recipe),
-        part_limit=None if split_size is None else parse_size(split_size),
-    )
+    destination = Destination.of(output, save_recipe, split_size)
     quantization = Quantization(
         quant=quant,
         tensor_types=tensor_types or {},
@@ -131,11 +131,12 @@ def convert(
         imatrix=imatrix,
         text=text,
     )
-    projector = ProjectorRequest(mmproj, destination.output)
+    projector = ProjectorRequest(mmproj)
+    overrides = Overrides.read(set, chat_template)
     quantization.check(dry_run)
     destination.check(quantization.mixes)
     workers = Workers(thread_count(threads), executor, progress, stream)
-    if not dry_run and destination.part_limit is None:  # Refuse before any download.
+    if not (dry_run or destination.part_limit or destination.folder):  # Refuse before any download.
         paths = [destination.path_for(mix) for mix in quantization.mixes]
         check_targets(paths, [Path(source)], force)
 
@@ -150,6 +151,7 @@ def convert(
             family,
             quantization,
             destination,
+            overrides,
             workers,
             dry_run=dry_run,
             force=force,
@@ -161,20 +163,24 @@ def convert(
         source, lora, tokenizer, stream=stream or dry_run, dry_run=dry_run, family=family, task=task
     )
     opened = with_drafts(opened, mtp)
-    ladder = Ladder(opened, quantization, destination)
-    notes = [*opened.gguf.notes, *ladder.notes]
-    projectors = projector.jobs(ladder.jobs[0], notes, thread_count(threads), dry_run)
+    notes = list(opened.gguf.notes)
+    ladder = Ladder(opened, quantization, destination, overrides.keys_for(opened.gguf, notes))
+    notes += ladder.notes
+    projectors = projector.jobs(
+        ladder.jobs[0], ladder.destination, notes, thread_count(threads), dry_run
+    )
     jobs = [*ladder.jobs, *projectors]
 
     if dry_run:
         notes += ladder.dry_run_notes()
         files = [job.summary(None) for job in jobs]
     else:
-        inputs = [*opened.paths, *quantization.inputs]
-        if quantization.method == "best":  # Refuse before the long run.
-            writing.check_writable(jobs, inputs, force)
-        jobs = [*ladder.calibrated(workers, notes), *projectors]
-        files = writing.write(jobs, inputs, workers, notes, force=force, verify=verify)
+        inputs = [*opened.paths, *quantization.inputs, *overrides.inputs]
+        with writing.making(destination.folder):
+            if quantization.method == "best":  # Refuse before the long run.
+                writing.check_writable(jobs, inputs, force)
+            jobs = [*ladder.calibrated(workers, notes), *projectors]
+            files = writing.write(jobs, inputs, workers, notes, force=force, verify=verify)
 
     for job in jobs:
         notes += oversized(job.outputs, job.part_limit)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggtools.arguments import public
-from ggtools.conversion import choose
+from ggtools.conversion import choose, provenance
+from ggtools.conversion.identity import identified
 from ggtools.conversion.job import Job
 from ggtools.conversion.projector_size import ProjectorSize, size_beside, size_from_settings
 from ggtools.conversion.translate import metadata_of
@@ -24,6 +25,7 @@ from ggtools.formats.locate import locate, read_single_model
 from ggtools.formats.projector import refuse_projector
 from ggtools.model.attention import Attention
 from ggtools.model.network import Model
+from ggtools.quant.codec import uses_importance
 from ggtools.quant.mixes import MIXES
 from ggtools.roles import layer_of, role_of
 from ggtools.source.config import Config
@@ -74,9 +76,10 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
         r.target: Placeholder(r.shape, F32) for r in blueprint.rules
     }
     derived = set(blueprint.constants) | ({"output.weight"} if config.tied else set())
-    return Checkpoint(
+    model = Checkpoint(
         config.origin, "gguf", metadata, tensors, notes=(*assumption(config), *notes)
-    ), derived
+    )
+    return identified(model, folder) if folder else model, derived
 
 
 def _open(name: StrPath, family: str | None) -> tuple[Checkpoint, set[str], ProjectorSize | None]:
@@ -130,15 +133,22 @@ def _cache_bytes(layers: list[Attention], tokens: int) -> int:
 
 
 def _file_sizes(model: Checkpoint) -> dict[str, int]:
-    """Every mix has a header of the same size, so only one is laid out."""
+    """A header's size depends only on whether the mix uses importance, so two are laid out."""
     unit = alignment(model.metadata)
     choices = choose.Choices(requantize=True)
     chosen = {name: choose.choose_types(model, mix, choices) for name, mix in MIXES.items()}
-    header = len(Job(model, Path(), MIXES["f32"], *chosen["f32"]).outputs[0].header)
-    return {
-        name: header + sum(stored_size(t.count, types[n], unit) for n, t in model.tensors.items())
-        for name, (types, _) in chosen.items()
-    }
+    headers: dict[bool, int] = {}
+    sizes = {}
+    for name, (types, fallbacks) in chosen.items():
+        job = Job(
+            model, Path(), MIXES[name], types, fallbacks, provenance=provenance.from_text(None)
+        )
+        weighted = any(map(uses_importance, types.values()))
+        if weighted not in headers:
+            headers[weighted] = len(job.outputs[0].header)
+        data = sum(stored_size(t.count, types[n], unit) for n, t in model.tensors.items())
+        sizes[name] = headers[weighted] + data
+    return sizes
 
 
 @public

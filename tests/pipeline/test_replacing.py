@@ -210,8 +210,7 @@ def test_an_output_is_not_given_a_misleading_name(models, out, monkeypatch):
         (["edit", MINI, "x.gguf", "--set", "a=b"], "is a folder"),
         (["export", models[0], "x.safetensors"], "is a folder"),
         (["merge", MINI, "x.gguf"], "is safetensors"),
-        (["convert", MINI, "x/"], "names a folder"),
-        (["convert", MINI, ".", "--split-size", "1MB"], "names a folder"),
+        (["calibrate", MINI, "x/"], "names a folder"),
         (["split", models[0], "..", "--max-size", "1MB"], "names a folder"),
         (["export", models[0], "x" * 300], "cannot make"),
     ):

@@ -52,7 +52,7 @@ def test_an_existing_output_is_kept_unless_forced(out):
     assert out.read_text() == "earlier"
     assert cli("convert", MINI, out, "--force").status == 0
     assert names(out.parent) == ["model.gguf"]
-    assert_refused(cli("convert", MINI, out.parent, "--force"), "folder")
+    assert_refused(cli("calibrate", MINI, out.parent, "--force"), "folder")
     assert_refused(cli("convert", MINI, out.parent / "absent" / "x.gguf"), "does not exist")
 
 

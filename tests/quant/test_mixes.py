@@ -117,7 +117,8 @@ def test_llama_cpp_runs_every_mix_and_we_pass_its_own(out, mix):
         flags = ["--imatrix", their_imatrix(lossless, out.with_name("imatrix.gguf"))]
     oracles.run(*their_command(lossless, theirs, mix, *flags))
     assert gguf_values(theirs)["general.file_type"] == gguf_values(out)["general.file_type"]
-    assert flags or theirs.stat().st_size == planned["size"]  # An imatrix adds keys.
+    (plain,) = ggtools.convert(MINI, out, mix, calibrate="none", dry_run=True).files
+    assert flags or theirs.stat().st_size == plain.size  # Importance adds keys.
     assert ggtools.verify(MINI, theirs).ok
 
 

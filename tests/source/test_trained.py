@@ -100,4 +100,4 @@ def test_a_run_of_whole_models_is_named_after_the_run(tmp_path, out):
     change_weights(last, lambda tensors: {name: 2 * each for name, each in tensors.items()})
     ggtools.convert(tmp_path / "tuned", out)
     assert ggtools.verify(last, out).ok
-    assert read_gguf(out)[0]["general.name"][0] == "tuned"
+    assert read_gguf(out)[0]["general.name"][0] == "Tuned"

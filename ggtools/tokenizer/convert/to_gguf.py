@@ -124,11 +124,16 @@ def _rstrip_by_name(vocabulary: Vocabulary) -> set[str]:
     return stripping if fits else set()
 
 
-def _name(name: str, rstrip: set[str]) -> str:
+def _name(name: str, rstrip: bool) -> str:
     """A name that switches rstrip on if it is wanted, and not by accident."""
     if not rstrip:
         return _RSTRIP_NAME.sub(r"\1 3", name)
     return name if _RSTRIP_NAME.search(name) else f"{name} (Phi-3)"
+
+
+def renamed(former: str, name: str) -> str:
+    """The new name, so spelled that llama.cpp tokenizes as it did under the former."""
+    return _name(name, rstrip=_RSTRIP_NAME.search(former) is not None)
 
 
 def _note_differences(vocabulary: Vocabulary, rstrip: set[str]) -> None:
@@ -169,7 +174,7 @@ def translate_tokenizer(
     _write_generation(vocabulary)
     rstrip = _rstrip_by_name(vocabulary)
     _note_differences(vocabulary, rstrip)
-    return Translation(vocabulary.keys, _name(name, rstrip), vocabulary.notes)
+    return Translation(vocabulary.keys, _name(name, bool(rstrip)), vocabulary.notes)
 
 
 def without_tokenizer() -> Metadata:

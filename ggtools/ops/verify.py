@@ -12,8 +12,8 @@ from ggtools.checks.fixes import Fixes
 from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
 from ggtools.errors import GGToolsError
-from ggtools.files import LocalFile, StrPath
-from ggtools.formats.locate import open_gguf
+from ggtools.files import StrPath
+from ggtools.formats.locate import locate_file, open_gguf
 from ggtools.formats.projector import is_projector
 from ggtools.model.pooling import Embedder
 from ggtools.ops.adapters import is_adapter_file, verify_adapters
@@ -81,7 +81,7 @@ def rank(
         raise GGToolsError(f"tokens must be at least 1, not {tokens}")
     mend = Fixes.from_source("", source, lora=lora, base=base, family=family, task=task)
     source, lora = base_and_adapter(source, lora, base, False if tokenizer is None else tokenizer)
-    inputs = [LocalFile.at(file).path for file in files]  # Fail before any download.
+    inputs = [locate_file(file).path for file in files]  # Fail before the source's download.
     picture = None if plot is None else Plot(plot, inputs, force)
     adapters = {str(file): file for file in files if is_adapter_file(file)}
     projectors = {str(file): file for file in files if is_projector(open_gguf(file))}

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import PureWindowsPath
+from urllib.parse import quote
 
 from ggtools.arguments import Module, Pretrained
 from ggtools.errors import GGToolsError
@@ -60,8 +61,9 @@ def _base_of(adapter: Folder, stream: bool) -> Folder:
     is_local = os.path.lexists(name)
     if is_local and not isinstance(adapter, LocalFolder):
         raise settings.error(key, f"but a hub model cannot choose a local folder. {advice}")
-    if not is_local and settings.word("revision", "main") != "main":
-        raise settings.error("revision", f"but only a main branch is fetched. {advice}")
+    revision = settings.values.get("revision")
+    if not is_local and revision not in (None, "", "main"):
+        name += "@" + quote(str(revision), safe="")
     try:
         base = locate(name, stream)
     except GGToolsError as error:

@@ -10,7 +10,8 @@ import pytest
 import ggtools
 from ggtools.formats.hub_names import HubName, hub_name
 from tests.formats.mock_hub import FILES, MAIN, OTHER, REPO, TOKEN, Hub
-from tests.support.files import assert_refused, cli
+from tests.source.test_trained import save_adapter
+from tests.support.files import assert_refused, change_json, cli
 from tests.support.places import MINI
 
 QUANTS = "owner/mini-GGUF"
@@ -217,11 +218,35 @@ def test_commands_that_need_weights_download_only_that_model_and_then_work_offli
         ["export", "out"],
         ["generate", "a", "--max-tokens", "1"],
         ["modelfile"],
+        ["check"],
+        ["repair", "out.gguf", "--from", REPO],
     ],
 )
 def test_every_command_takes_such_a_name(hub, arguments):
     result = hub.cli(arguments[0], f"{QUANTS}@other:Q4_K_M", *arguments[1:])
     assert result.status == 0, result
+
+
+def test_verify_takes_such_names_on_both_sides(hub):
+    result = hub.cli("verify", REPO, f"{QUANTS}:Q8_0", f"{QUANTS}:BF16", "--json")
+    assert result.status == 0, result
+    assert [report["file"] for report in result.json] == [f"{QUANTS}:BF16", f"{QUANTS}:Q8_0"]
+
+
+def test_an_adapters_base_is_fetched_at_its_revision(hub, tmp_path):
+    adapter = save_adapter(tmp_path / "adapter", REPO)
+    change_json(adapter / "adapter_config.json", revision="a/b")
+    assert hub.cli("convert", adapter, "named.gguf").status == 0
+    assert hub.cli("verify", f"{REPO}@other", "named.gguf", "--lora", adapter).status == 0
+    assert hub.cli("verify", REPO, "named.gguf", "--lora", adapter).status == 1
+
+
+def test_a_lora_gguf_may_be_on_the_hub(hub, tmp_path):
+    adapter = save_adapter(tmp_path / "adapter")
+    file = ggtools.convert(adapter, tmp_path / "lora.gguf", "f32", adapter=True).files[0].path
+    hub.repos["owner/lora"] = {MAIN: {"lora-F32.gguf": file.read_bytes()}}
+    assert hub.cli("convert", MINI, "out.gguf", "--lora", "owner/lora").status == 0
+    assert ggtools.verify(adapter, tmp_path / "out.gguf").ok
 
 
 def test_a_hub_file_is_not_edited_in_place(hub):

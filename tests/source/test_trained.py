@@ -56,12 +56,6 @@ def test_a_base_that_cannot_be_found_is_refused(tmp_path, out, base):
     assert_refused(cli("convert", adapter, out), "base_model_name_or_path", "--base")
 
 
-def test_a_base_at_another_revision_is_not_replaced_by_its_main_branch(tmp_path, out):
-    adapter = save_adapter(tmp_path / "adapter", "no-such-base")
-    change_json(adapter / "adapter_config.json", revision="step1000")
-    assert_refused(cli("convert", adapter, out), "revision", "--base")
-
-
 def test_an_adapter_is_no_base(tmp_path, out):
     first = save_adapter(tmp_path / "first")
     second = save_adapter(tmp_path / "second", first)

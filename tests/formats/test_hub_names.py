@@ -218,13 +218,18 @@ def test_commands_that_need_weights_download_only_that_model_and_then_work_offli
         ["export", "out"],
         ["generate", "a", "--max-tokens", "1"],
         ["modelfile"],
-        ["check"],
         ["repair", "out.gguf", "--from", REPO],
     ],
 )
 def test_every_command_takes_such_a_name(hub, arguments):
     result = hub.cli(arguments[0], f"{QUANTS}@other:Q4_K_M", *arguments[1:])
     assert result.status == 0, result
+
+
+def test_check_finds_in_a_hub_file_what_it_finds_in_a_local_one(hub, local):
+    there = hub.cli("check", f"{QUANTS}:BF16", "--json").json
+    here = cli("check", local / "bf16.gguf", "--json").json
+    assert (there["ok"], len(there["faults"])) == (here["ok"], len(here["faults"]))
 
 
 def test_verify_takes_such_names_on_both_sides(hub):

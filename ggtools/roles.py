@@ -28,7 +28,7 @@ class Role(NamedTuple):
 
 # The first pattern that is found in a name decides.
 _ROLES = {
-    r"_norm(_\d)?\.|^rope_": Role("other", quantizable=False),
+    r"_norm(_\d)?(\.|$)|^rope_": Role("other", quantizable=False),
     r"^cls\.": Role("other", quantizable=False),  # Our choice: it is small, and decides all.
     r"^(per_layer_)?token_embd\.": Role("embeddings", "token_embd", "ids"),
     r"position_embd|token_types": Role("embeddings", reads="ids", quantizable=False),
@@ -38,11 +38,12 @@ _ROLES = {
     r"attn_(v|qkv|qkv_gate)\.": Role("attention", "attn_v", "mixer"),
     r"attn_kv_b\.": Role("attention", "attn_v"),
     r"attn_output\.": Role("attention", "attn_output"),
-    r"attn_gate\.|ssm_(alpha|beta|beta_alpha)\.": Role("attention", reads="mixer"),
+    r"attn_(gate|q_a|kv_a_mqa)\.|shortconv\.in_proj": Role("attention", reads="mixer"),
+    r"ssm_(alpha|beta|beta_alpha|ba|in)\.": Role("attention", reads="mixer"),
     r"ssm_conv1d|shortconv\.conv|attn_rel_b": Role("attention", quantizable=False),
     r"time_mix_(first|lerp|decay_w|[wvag]\d)": Role("attention", quantizable=False),
-    r"attn_|ssm_": Role("attention"),
-    r"ffn_gate_inp\.": Role("feed_forward", quantizable=False),
+    r"attn_|ssm_|shortconv": Role("attention"),
+    r"ffn_gate_inp\.|exp_probs_b": Role("feed_forward", quantizable=False),
     r"ffn_(gate|up|gate_up)_exps\.": Role("feed_forward", reads="experts", per_expert=True),
     r"ffn_(gate|up|gate_up)(_shexp)?\.": Role("feed_forward", reads="feed_forward"),
     r"ffn_down_exps\.": Role("feed_forward", "ffn_down", per_expert=True),

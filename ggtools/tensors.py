@@ -24,6 +24,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 CHUNK_WEIGHTS = 1 << 19
 """Weights in one piece of work: about a core's cache, yet enough to hide Python's overhead."""
+_LONG_RUN = 16
+"""From so many rows on, a read of their own costs less than reading what lies between."""
 
 
 class Tensor(ABC):
@@ -191,7 +193,12 @@ class RowSelection(Tensor):
     def read(self, start: int, stop: int) -> Rows:
         wanted = self._base_rows(start, stop)
         first = int(wanted.min())
-        rows: Rows = self.base.read(first, int(wanted.max()) + 1)[wanted - first]
+        end = int(wanted.max()) + 1
+        if end - first > len(wanted):
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+            if len(runs) * _LONG_RUN <= len(wanted):
+                return np.concatenate([self.base.read(int(r[0]), int(r[-1]) + 1) for r in runs])
+        rows: Rows = self.base.read(first, end)[wanted - first]
         return rows
 
 
@@ -203,6 +210,27 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
     if axis == -2:
         return RowSelection(base, period, order, tuple(sizes))
     return ColumnSelection(base, np.add.outer(np.arange(0, base.columns, period), order).ravel())
+
+
+class Reunited(Tensor):
+    """Undoes `select_rows`, given parts that between them hold each of every `period` rows."""
+
+    def __init__(self, parts: Sequence[tuple[Tensor, Sequence[int]]], shape: Shape) -> None:
+        super().__init__(shape, F32, parts[0][0].origin)
+        self.parts = parts
+        self.period = sum(len(order) for _, order in parts)
+
+    def read(self, start: int, stop: int) -> Rows:
+        out = np.empty((stop - start, self.columns), np.float32)
+        turns, places = np.divmod(np.arange(start, stop), self.period)
+        for part, order in self.parts:
+            own_places = np.full(self.period, -1)
+            own_places[order] = np.arange(len(order))
+            if (here := own_places[places] >= 0).any():
+                rows = (turns * len(order) + own_places[places])[here]
+                first = int(rows.min())
+                out[here] = part.values(first, int(rows.max()) + 1)[rows - first]
+        return out.view(np.uint8)
 
 
 class Mapped(Tensor):
@@ -233,6 +261,27 @@ class ColumnSelection(Mapped):
 def widened(base: Tensor) -> Tensor:
     """The same values, read as F32."""
     return Mapped(base, np.asarray)
+
+
+class Scaled(Tensor):
+    """Each row times a factor. The factors repeat, so one serves for all."""
+
+    def __init__(self, base: Tensor, factors: np.ndarray) -> None:
+        super().__init__(base.shape, F32, base.origin)
+        self.base = base
+        self.factors = factors
+        self.grain = base.grain
+
+    def read(self, start: int, stop: int) -> Rows:
+        factors = self.factors[np.arange(start, stop) % len(self.factors), None]
+        with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
+            values: Floats = self.base.values(start, stop) * factors
+        return values.view(np.uint8)
+
+
+def scaled(base: Tensor, factors: float | np.ndarray) -> Tensor:
+    each = np.array(factors, np.float32, ndmin=1)
+    return base if (each == 1).all() else Scaled(base, each)
 
 
 class Transposed(Tensor):

@@ -20,7 +20,7 @@ from ggtools.dtypes import F32, DType
 from ggtools.errors import file_errors
 from ggtools.model.network import Model
 from ggtools.model.parts import chain, softmax
-from ggtools.model.pooling import Embedder, EncoderInputs, TextNetwork
+from ggtools.model.pooling import Embedder, TextNetwork
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.activations import LARGE_BLOCK, SMALL_BLOCK, round_activations
@@ -113,7 +113,7 @@ def _there_and_back(
             run.products.clear()
             g = back(layer, x, g, run)
             advance(_BACKWARD_WORK)
-    if isinstance(model.inputs, EncoderInputs) and model.inputs.input_norm:
+    if model.inputs.input_norm:
         g = back(model.inputs.input_norm, model.inputs.summed(forward), g, run)
     return g
 

@@ -78,7 +78,7 @@ class _Batch:
         self.source_run = SourceRun(
             source_ids,
             threads,
-            rounds_yarn=np.arange(len(source_ids)) >= len(ids),
+            as_runtime=np.arange(len(source_ids)) >= len(ids),
             own=range(ids.size),
             tallies=[file.tally for file in files],
             twins=[range(start, start + probed) for start in starts],

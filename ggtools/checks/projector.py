@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -59,14 +58,6 @@ class _TowerComparison(Walk):
                 self._report(runtime_limit(f"{omitted}, so llama.cpp sizes images its own way"))
             else:
                 self._walk(name, stated, getattr(file, name), None)
-
-    def _walk(self, name: str, source: Any, file: Any, layer: int | None) -> None:
-        if name == "activation" and (source, file) == ("gelu", "gelu_tanh"):
-            self._report(
-                runtime_limit("llama.cpp has GELU's tanh form where the source's is exact")
-            )
-        else:
-            super()._walk(name, source, file, layer)
 
 
 def generated_image(tower: Tower) -> Floats:

@@ -1,16 +1,13 @@
 """Runs an embedder or a reranker beside its files, and compares their vectors or their scores."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 import numpy as np
 
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.checks.runs import FileRun, SourceRun
 from ggtools.checks.tally import Tally
-from ggtools.model.parts import FeedForward, Part
 from ggtools.model.pooling import SEGMENTS, Embedder, EncoderInputs
 from ggtools.model.run import Run
 from ggtools.parallel import Progress
@@ -21,7 +18,6 @@ TOKENS = 256
 TEXT_LENGTH = 32
 """Of one text to embed or score, in tokens."""
 _QUERY_TOKENS = 8
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -60,29 +56,6 @@ def _same_order(first: Floats, second: Floats) -> float:
     pairs = np.triu_indices(len(first), 1)
     one, other = (np.sign(np.subtract.outer(s[:, 0], s[:, 0]))[pairs] for s in (first, second))
     return float((one == other).mean()) if len(one) else 1.0
-
-
-def has_exact_gelu(part: object) -> bool:
-    """In any feed-forward layer of a tree of parts."""
-    if isinstance(part, FeedForward):
-        return part.activation == "gelu"
-    if isinstance(part, Part | Embedder):
-        part = tuple(vars(part).values())
-    return isinstance(part, tuple) and any(map(has_exact_gelu, part))
-
-
-def with_tanh_gelu(part: _T) -> _T:
-    """The same tree, with GELU's tanh form in its feed-forward layers."""
-    tree: Any = part
-    if isinstance(part, FeedForward) and part.activation == "gelu":
-        tree = dataclasses.replace(part, activation="gelu_tanh")
-    elif isinstance(part, tuple):
-        tree = tuple(map(with_tanh_gelu, part))
-    elif isinstance(part, Part | Embedder):
-        changes = {name: with_tanh_gelu(value) for name, value in vars(part).items()}
-        tree = dataclasses.replace(tree, **changes)
-    changed: _T = tree
-    return changed
 
 
 @dataclass

@@ -9,8 +9,9 @@ import numpy as np
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.model.attention import Attention
 from ggtools.model.network import DYNAMIC_ROPE, NO_WINDOW, Inputs, Network
-from ggtools.model.parts import Chain, Part
+from ggtools.model.parts import Chain, Norm, Part
 from ggtools.model.run import Weight
+from ggtools.tensors import scaled
 
 _Network = TypeVar("_Network", bound=Network[Inputs, Part])
 
@@ -44,6 +45,21 @@ def _describe(value: object) -> str:
     if dataclasses.is_dataclass(value):
         return type(value).__name__
     return f"{value:.8g}" if isinstance(value, float) else str(value)
+
+
+def _with_scale_in_norm(source: Attention, file: Attention) -> Attention:
+    """A file may hold a part of the attention's scale in the weight of its queries' norm."""
+    own = source.query_norm
+    theirs = file.query_norm
+    if not (own and own.weight and theirs and theirs.weight and file.attention_scale):
+        return source
+    if _same_setting(source.attention_scale, file.attention_scale):
+        return source
+    folded = scaled(own.weight.tensor, source.attention_scale / file.attention_scale)
+    if not _same_setting(folded.array(), theirs.weight.tensor.array()):
+        return source
+    norm = dataclasses.replace(own, weight=Weight(own.weight.name, folded))
+    return dataclasses.replace(source, query_norm=norm, attention_scale=file.attention_scale)
 
 
 def _same_setting(first: Any, second: Any) -> bool:
@@ -86,6 +102,9 @@ class Walk:
                 self._walk(name, *steps, layer)
         elif alike and dataclasses.is_dataclass(source) and not isinstance(source, Chain):
             self._walk_fields(source, file, layer)
+        elif name == "activation" and (source, file) == ("gelu", "gelu_tanh"):
+            limit = "llama.cpp computes GELU in its tanh form; the figures include that"
+            self._report(runtime_limit(limit))
         elif any(map(dataclasses.is_dataclass, (source, file))) or not _same_setting(source, file):
             label = _HINTS.get(name, name.replace("_", " "))
             sides = f"{_describe(source)} in the source but {_describe(file)} in the file"
@@ -162,7 +181,17 @@ class Comparison(Walk, Generic[_Network]):
             source, rope=dataclasses.replace(source.rope, rope_scaling=source.rope.rounded_scaling)
         )
 
+    def _settle_epsilon(self, source: Norm) -> Norm:
+        if source.runtime_epsilon is None:
+            return source
+        own = f"{source.runtime_epsilon:g} in norms where the source has {source.norm_epsilon:g}"
+        self._report(runtime_limit(f"llama.cpp uses an epsilon of {own}"))
+        return dataclasses.replace(source, norm_epsilon=source.runtime_epsilon)
+
     def _walk_fields(self, source: Any, file: Any, layer: int | None) -> None:
+        if isinstance(source, Norm):
+            source = self._settle_epsilon(source)
         if isinstance(source, Attention):
             source = self._settle_yarn(self._settle_window(source, file))
+            source = _with_scale_in_norm(source, file)
         super()._walk_fields(source, file, layer)

@@ -185,16 +185,6 @@ def _with_rows(model: TextNetwork, rows: int) -> TextNetwork:
     )
 
 
-def _within_reach(source: TextNetwork, file: TextNetwork) -> tuple[TextNetwork, list[Finding]]:
-    """The source as llama.cpp can run it, for comparing settings. Outputs are the true source's."""
-    if isinstance(source, Model) or similarity.has_exact_gelu(file):
-        return source, []
-    if not similarity.has_exact_gelu(source):
-        return source, []
-    limit = runtime_limit("llama.cpp computes GELU in its tanh form; the figures include that")
-    return similarity.with_tanh_gelu(source), [limit]
-
-
 def _with_pooling(source: Runnable, file: TextNetwork) -> tuple[TextNetwork, list[Finding]]:
     """Where neither the folder nor the file names a pooling, the user does."""
     network = source.network
@@ -245,14 +235,13 @@ class _Verification:
         model, about_pooling = _with_pooling(self.source, model)
         rows = _kept_rows(self.source, model)
         source = self._trimmed.setdefault(rows, _with_rows(self.source.network, rows))
-        reachable, limits = _within_reach(source, model)
-        candidate.comparison = Comparison(reachable, model)
+        candidate.comparison = Comparison(source, model)
         tally = Tally(candidate.comparison.pairs)
         if isinstance(model, Model):
             candidate.contender = Contender(model, tally)
         else:
             candidate.outputs = Outputs(model, tally)
-        candidate.findings += candidate.comparison.findings + about_tokens + limits + about_pooling
+        candidate.findings += candidate.comparison.findings + about_tokens + about_pooling
         candidate.findings += [Finding(note, is_fault=False) for note in self.source.assumptions]
 
     def run(self, contenders: Sequence[_Candidate]) -> None:

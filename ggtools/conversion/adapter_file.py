@@ -6,7 +6,6 @@ followed back to its update, and what it does to rows is done to B, and to colum
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -19,13 +18,14 @@ from ggtools.source.adapters.low_rank import Merged, Update
 from ggtools.source.loading import HEAD, Source
 from ggtools.tensors import (
     ColumnSelection,
-    Mapped,
     RowSelection,
+    Scaled,
     Stacked,
     Tensor,
     Transposed,
     Window,
     Zeros,
+    scaled,
     select_rows,
     transposed,
 )
@@ -66,12 +66,6 @@ def _only_updates(source: Source) -> dict[str, Tensor]:
     return tensors
 
 
-def _scaled(tensor: Tensor, factor: float) -> Tensor:
-    if np.float32(factor) == 1:
-        return tensor
-    return Mapped(tensor, partial(np.multiply, np.float32(factor)))
-
-
 class _Tracer:
     """Finds the update in a view of weights, and remembers which weights it has reached."""
 
@@ -86,12 +80,14 @@ class _Tracer:
             return self._of_stack(view)
         if isinstance(view, Window) and view.rows == view.base.rows == 1:  # A row as a vector.
             return self.update_of(view.base)
-        if not isinstance(view, Transposed | RowSelection | ColumnSelection):
+        if not isinstance(view, Transposed | RowSelection | ColumnSelection | Scaled):
             return None
         if (inner := self.update_of(view.base)) is None:
             return None
         if isinstance(view, Transposed):
             return Update(transposed(inner.right), transposed(inner.left), inner.scale)
+        if isinstance(view, Scaled):
+            return replace(inner, left=Scaled(inner.left, view.factors))
         if isinstance(view, RowSelection):
             return replace(inner, left=select_rows(inner.left, view.period, view.order.tolist()))
         return replace(inner, right=ColumnSelection(inner.right, view.items))
@@ -105,7 +101,7 @@ class _Tracer:
         if any(update.rank != some.rank for update in updates):
             raise _inexpressible("experts of different ranks in one layer")
         scale = some.scale or 1.0
-        lefts = [_scaled(update.left, update.scale / scale) for update in updates]
+        lefts = [scaled(update.left, update.scale / scale) for update in updates]
         rights = [update.right for update in updates]
         left = Stacked(lefts, (len(updates), *some.left.shape))
         return Update(left, Stacked(rights, (len(updates), *some.right.shape)), scale)
@@ -118,11 +114,11 @@ def _updates(source: Source) -> tuple[str, dict[str, Update]]:
     tracer = _Tracer()
     traced = {name: tracer.update_of(view) for name, view in blueprint.assemble(tensors).items()}
     updates = {name: update for name, update in traced.items() if update}
-    if scaled := [name for name in updates if file.is_scaled_apart(name, traced)]:
+    if apart := [name for name in updates if file.is_scaled_apart(name, traced)]:
         raise _inexpressible(
-            f"a change to {listing(scaled, 1)}, which versions of llama.cpp scale differently"
+            f"a change to {listing(apart, 1)}, which versions of llama.cpp scale differently"
         )
-    lost = [name for name in updates if not file.is_adaptable(name)]
+    lost = [name for name in updates if not file.is_adaptable(name, traced)]
     for name, tensor in tensors.items():
         merged = _merged_in(tensor)
         if merged and merged not in tracer.reached and name not in blueprint.ignored:
@@ -137,7 +133,7 @@ def _factors(name: str, update: Update, alpha: float) -> dict[str, Tensor]:
     is_table = name == file.EMBEDDING
     a = update.left if is_table else update.right
     b = transposed(update.right) if is_table else update.left
-    return {f"{name}.lora_a": a, f"{name}.lora_b": _scaled(b, update.scale * update.rank / alpha)}
+    return {f"{name}.lora_a": a, f"{name}.lora_b": scaled(b, update.scale * update.rank / alpha)}
 
 
 def translate_adapter(source: Source) -> Checkpoint:

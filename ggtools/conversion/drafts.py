@@ -10,6 +10,7 @@ from ggtools.formats.key_types import model_value
 from ggtools.source.drafts import draft_tensors
 
 _COUNT = "nextn_predict_layers"
+_RECURRENT = "attention.recurrent_layers"
 
 
 def with_drafts(opened: Opened, wanted: bool) -> Opened:
@@ -29,5 +30,8 @@ def with_drafts(opened: Opened, wanted: bool) -> Opened:
         return replace(opened, gguf=replace(model, notes=(*model.notes, note)))
     counts = {"block_count": source.config.num_layers + 1, _COUNT: 1}
     keys = {Header(model).full_key(key): model_value(key, n) for key, n in counts.items()}
+    if Header(model).is_array(_RECURRENT):  # It must have an item for every block.
+        flags = [*Header(model).per_layer(_RECURRENT), 0]
+        keys[Header(model).full_key(_RECURRENT)] = model_value(_RECURRENT, flags)
     whole = replace(model, metadata=model.metadata | keys, tensors=model.tensors | tensors)
     return replace(opened, gguf=whole)

@@ -67,7 +67,7 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
     pool = Pool(tensors)
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
-    ignored = {FREQUENCIES, SHORT, LONG, *blueprint.ignored}
+    ignored = {FREQUENCIES, SHORT, LONG, *blueprint.constants, *blueprint.ignored}
     if config.ranks:  # A classifier has no place for a language model's head.
         ignored.add("output.weight")
     unknown = [name for name in header.without_drafts(pool.unused) if name not in ignored]
@@ -112,13 +112,13 @@ def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]
     values = converter.restore(header) | dict(kept.section("config").values)
     if family.keeps_draft_layer and _has_one_draft_layer(header):
         values["mtp_num_hidden_layers"] = 1
-    return {
+    spelled = {
         "architectures": [family.class_name],
         "model_type": family.model_type,
         **{family.spellings.get(key, key): value for key, value in values.items()},
-        "dtype": _TORCH_NAMES[dtype.name],
-        "torch_dtype": _TORCH_NAMES[dtype.name],
     }
+    types = dict.fromkeys(("dtype", "torch_dtype"), _TORCH_NAMES[dtype.name])
+    return family.as_saved(spelled) | types
 
 
 def _json_output(path: Path, values: object) -> Output:

@@ -26,11 +26,12 @@ def lineages() -> list[str]:
     return sorted(name for name in packages if name != "common")
 
 
-def _likeness(lineage: str, name: str) -> tuple[bool, int]:
-    """Whether the name holds the lineage's, and how many first letters the two share."""
-    name = name.replace("-", "_")
+def _likeness(lineage: str, name: str) -> tuple[bool, int, bool]:
+    """Whether the name holds the lineage's, how many first letters they share, and its end."""
+    lineage = lineage.replace("_", "")
+    name = name.replace("-", "").replace("_", "")
     shared = sum(name.startswith(lineage[:end]) for end in range(1, len(lineage) + 1))
-    return lineage in name, shared
+    return lineage in name, shared, lineage[-4:] in name
 
 
 def _naming_attribute(statement: Statement) -> str:

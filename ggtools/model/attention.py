@@ -10,7 +10,6 @@ from ggtools.model.parts import Linear, Norm, Part, sigmoid, soft_cap, softmax
 from ggtools.model.run import Run, Weight
 from ggtools.parallel import for_each
 from ggtools.quant.codec import Floats
-from ggtools.tensors import select_rows
 
 _QUERY_BLOCK = 128
 
@@ -35,10 +34,8 @@ class Rope:
         is_long = self.long_rope_scaling and run.positions[-1] >= self.long_rope_threshold
         divisors = np.array(self.long_rope_scaling if is_long else self.rope_scaling)
         pairs = len(divisors)
-        if self.rounded_scaling and run.rounds_yarn is not None:
-            divisors = np.where(
-                run.rounds_yarn[:, None, None, None], self.rounded_scaling, divisors
-            )
+        if self.rounded_scaling and run.as_runtime is not None:
+            divisors = np.where(run.as_runtime[:, None, None, None], self.rounded_scaling, divisors)
         frequencies = self.rope_base ** -(np.arange(pairs) / pairs) / divisors
         angles = run.positions[:, None, None] * frequencies
         cos, sin = (f(angles) * self.rope_attention_factor for f in (np.cos, np.sin))
@@ -91,10 +88,16 @@ class Attention(Part):
     value_norm: Norm | None = None
     sinks: Weight | None = None
     gate: Linear | None = None
+    """It has an output for each of the heads' values, or for each head."""
     kv_source_layer: int | None = None
     """Set in layers that share keys and values: the layer that computes them."""
     temperature_scale: float = 0.0
     temperature_step: int = 0
+
+    @property
+    def cached_values(self) -> int:
+        """How many values each token leaves in the cache."""
+        return 2 * self.kv_head_count * self.head_size if self.key else 0
 
     def _pair_rows(self) -> tuple[slice, slice]:
         """Where in a head the first and the second member of each rotary pair are."""
@@ -103,20 +106,24 @@ class Attention(Part):
             return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
         return slice(0, pairs), slice(pairs, 2 * pairs)
 
-    def in_convention_of(self, other: Self) -> Self:
-        if self.adjacent_pairs == other.adjacent_pairs:
-            return self
-        turned = replace(self, adjacent_pairs=other.adjacent_pairs)
-        rows = np.arange(self.head_size)
+    def order_with_other_pairs(self, size: int) -> list[int]:
+        """The order of a head's first `size` rows, if RoPE paired them up the other way."""
+        turned = replace(self, adjacent_pairs=not self.adjacent_pairs)
+        rows = np.arange(size)
         order = rows.copy()
         for theirs, ours in zip(turned._pair_rows(), self._pair_rows(), strict=True):
             order[theirs] = rows[ours]
+        return list(order.tolist())
 
-        def reordered(weight: Weight) -> Weight:
-            return Weight(weight.name, select_rows(weight.tensor, self.head_size, order.tolist()))
-
+    def in_convention_of(self, other: Self) -> Self:
+        if self.adjacent_pairs == other.adjacent_pairs:
+            return self
+        order = self.order_with_other_pairs(self.head_size)
         return replace(
-            turned, query=self.query.mapped(reordered), key=self.key and self.key.mapped(reordered)
+            self,
+            adjacent_pairs=other.adjacent_pairs,
+            query=self.query.selected(self.head_size, order),
+            key=self.key and self.key.selected(self.head_size, order),
         )
 
     def rotate(self, heads: Floats, run: Run, direction: int = 1) -> Floats:
@@ -150,11 +157,11 @@ class Attention(Part):
             return borrowed
         keys = self.key(x, run)
         values = self._heads(self.value(x, run) if self.value else keys, self.value_norm, run)
-        pair = self.rotate(self._heads(keys, self.key_norm, run), run), values
-        if run.cache is not None:
-            if past := run.cache.get(self.layer):
-                pair = np.concatenate([past[0], pair[0]], 1), np.concatenate([past[1], pair[1]], 1)
-            run.cache[self.layer] = pair
+        keys = self.rotate(self._heads(keys, self.key_norm, run), run)
+        pair = (
+            run.with_past(("keys", self.layer), keys),
+            run.with_past(("values", self.layer), values),
+        )
         if self.kv_source_layer == self.layer:
             run.shared["kv", self.layer] = pair
         return pair
@@ -190,6 +197,11 @@ class Attention(Part):
         for_each(attend, jobs, min(run.threads, len(jobs)))
         return out.reshape(sequences, count, -1)
 
+    def opening(self, gate: Linear, x: Floats, run: Run) -> Floats:
+        """How far the gate lets each value through."""
+        share = sigmoid(gate(x, run))
+        return share.repeat(self.head_count * self.head_size // share.shape[-1], axis=-1)
+
     def __call__(self, x: Floats, run: Run) -> Floats:
         mixed = self.mix(self.queries(x, run), *self.keys_and_values(x, run), run)
-        return self.output(mixed * sigmoid(self.gate(x, run)) if self.gate else mixed, run)
+        return self.output(mixed * self.opening(self.gate, x, run) if self.gate else mixed, run)

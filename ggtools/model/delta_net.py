@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from ggtools.model.convolution import convolve
 from ggtools.model.parts import Linear, Norm, Part, sigmoid, silu
 from ggtools.model.run import Run, Weight
 from ggtools.quant.codec import Floats
@@ -70,13 +71,8 @@ class DeltaNet(Part):
         """What the heads read from their matrices, normalized."""
         sequences, count = x.shape[:2]
         size = self.head_size
-        taps = self.convolution.tensor.array().T
-        history, state = (run.cache or {}).get(self.layer) or (
-            np.zeros((sequences, len(taps) - 1, taps.shape[1]), np.float32),
-            np.zeros((sequences, self.value_head_count, size, size), np.float32),
-        )
-        padded = np.concatenate([history, self.mixed(x, run)], axis=1)
-        mixed = silu(np.sum([padded[:, i : i + count] * tap for i, tap in enumerate(taps)], axis=0))
+        state = run.state(("state", self.layer), sequences, self.value_head_count, size, size)
+        mixed = silu(convolve(self.convolution, self.mixed(x, run), run))
         heads = mixed.reshape(sequences, count, -1, size)
         unit, values = np.split(heads, [2 * self.key_head_count], axis=2)
         unit = unit / np.sqrt(np.square(unit).sum(axis=-1, keepdims=True) + 1e-6)
@@ -93,8 +89,6 @@ class DeltaNet(Part):
             correction = (values[:, t, :, None] - key @ state) * strength[:, t, :, None, None]
             state += key.swapaxes(-1, -2) * correction
             out[:, t] = (queries[:, t, :, None] @ state)[:, :, 0]
-        if run.cache is not None:
-            run.cache[self.layer] = padded[:, count:], state
         return self.norm(out, run).reshape(sequences, count, -1)
 
     def __call__(self, x: Floats, run: Run) -> Floats:

@@ -61,11 +61,16 @@ class TokenInputs:
     embedding_scale: float = 1.0
     positions: Weight | None = None
     layer_inputs: LayerInputs | None = None
+    input_norm: Norm | None = None
 
-    def __call__(self, run: Run) -> Floats:
+    def summed(self, run: Run) -> Floats:
         x = look_up(self.embedding, run.ids) * self.embedding_scale
         if self.positions:
             x += look_up(self.positions, run.positions)
+        return x
+
+    def __call__(self, run: Run) -> Floats:
+        x = self.input_norm(self.summed(run), run) if self.input_norm else self.summed(run)
         if self.layer_inputs:
             run.shared[LayerInputs] = self.layer_inputs.compute(x, run)
         return x

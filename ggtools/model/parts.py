@@ -1,8 +1,8 @@
 """The simple parts of a model. Each field is a setting, a weight or another part."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -58,9 +58,9 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "gelu_tanh": _gelu_tanh,
     "gelu": _gelu,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.square(np.maximum(x, 0)),
 }
 CLAMPED_SWIGLU = "clamped_swiglu"
-_ROUTED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,10 @@ class Linear(Part):
     def mapped(self, change: Callable[[Weight], Weight]) -> "Linear":
         return Linear(change(self.weight), self.bias and change(self.bias))
 
+    def selected(self, period: int, rows: Sequence[int]) -> "Linear":
+        """The projection to these of every `period` outputs."""
+        return self.mapped(lambda w: Weight(w.name, select_rows(w.tensor, period, rows)))
+
     def split(self, *heights: int) -> list["Linear"]:
         """The projections that are stored one above the other in this one."""
 
@@ -96,11 +100,7 @@ class Linear(Part):
 
     def unzip(self, run: int) -> list["Linear"]:
         """The two projections that take turns in this one, `run` rows at a time."""
-
-        def cut(rows: range) -> Linear:
-            return self.mapped(lambda w: Weight(w.name, select_rows(w.tensor, 2 * run, rows)))
-
-        return [cut(range(run)), cut(range(run, 2 * run))]
+        return [self.selected(2 * run, range(first, first + run)) for first in (0, run)]
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,29 @@ class Norm(Part):
     weight: Weight | None = None
     bias: Weight | None = None
     centered: bool = False
+    runtime_epsilon: float | None = field(default=None, compare=False)
+    """In a source: what llama.cpp uses in its place, if it has no key for this norm's own."""
+
+    def _epsilon(self, rows: int, run: Run) -> float | Floats:
+        if self.runtime_epsilon is None or run.as_runtime is None:
+            return self.norm_epsilon
+        each = np.where(run.as_runtime, self.runtime_epsilon, self.norm_epsilon)
+        return each.astype(np.float32).repeat(rows // len(each))[:, None]
+
+    def weighted(self, x: Floats) -> Floats:
+        """In place. The weight may span several runs."""
+        if self.weight:
+            rows = x.reshape(-1, self.weight.tensor.count)
+            rows *= self.weight.tensor.array()
+        return x
 
     def __call__(self, x: Floats, run: Run) -> Floats:
         out: Floats = x.reshape(-1, self.size)
         if self.centered:
             out = out - out.mean(axis=1, keepdims=True)
         squares = np.einsum("ij,ij->i", out, out)[:, None]
-        out = out / np.sqrt(squares / self.size + self.norm_epsilon)
-        if self.weight:
-            out *= self.weight.tensor.array()
+        spread = np.sqrt(squares / self.size + self._epsilon(len(out), run))
+        out = self.weighted(np.divide(out, spread, order="C"))
         if self.bias:
             out += self.bias.tensor.array()
         return np.reshape(out, x.shape)
@@ -200,67 +214,3 @@ class FeedForward(Part):
         return self.down(
             self.combine(self.gate(x, run) if self.gate else None, self.up(x, run)), run
         )
-
-
-@dataclass(frozen=True)
-class Experts(Part):
-    """Each token goes to its best experts. `stack` holds them along its weights' first axis."""
-
-    router: Part
-    stack: FeedForward
-    experts_used: int
-    renormalize: bool = True
-    input_norm: Norm | None = None
-    """Applies to what the experts see, not to what the router sees."""
-    scales: Weight | None = None
-
-    def expert(self, index: int) -> FeedForward:
-        def pick(linear: Linear) -> Linear:
-            return linear.mapped(lambda weight: weight.of_expert(index))
-
-        stack = self.stack
-        return FeedForward(
-            stack.gate and pick(stack.gate), pick(stack.up), pick(stack.down), stack.activation
-        )
-
-    def route(self, rows: Floats, run: Run) -> Iterator[tuple[int, np.ndarray, Floats]]:
-        """Each expert that is used, the rows that go to it, and its share in each."""
-        chances = softmax(self.router(rows, run))
-        chosen = np.argsort(-chances, axis=1, kind="stable")[:, : self.experts_used]
-        shares = np.take_along_axis(chances, chosen, axis=1)
-        if self.renormalize:
-            shares /= shares.sum(axis=1, keepdims=True)
-        if self.scales:
-            shares *= self.scales.tensor.array()[chosen]
-        for index in np.unique(chosen):
-            tokens, slots = np.nonzero(chosen == index)
-            yield int(index), tokens, shares[tokens, slots, None]
-
-    def _groups(self, rows: Floats, run: Run) -> Iterator[dict[Route, Floats]]:
-        """Experts with few tokens are computed together: each alone is too little work to share."""
-        group: dict[Route, Floats] = {}
-        count = 0
-        for expert, tokens, shares in self.route(rows, run):
-            group[Route(expert, tokens, slice(count, count + len(tokens)))] = shares
-            count += len(tokens)
-            if count >= _ROUTED_AT_ONCE:
-                yield group
-                group = {}
-                count = 0
-        if group:
-            yield group
-
-    def __call__(self, x: Floats, run: Run) -> Floats:
-        rows = x.reshape(-1, x.shape[-1])
-        seen = self.input_norm(rows, run) if self.input_norm else rows
-        out = np.zeros_like(rows)
-        for group in self._groups(rows, run):
-            routes = list(group)
-            stack = self.stack
-            inputs = seen[np.concatenate([route.tokens for route in routes])]
-            gate = stack.gate.by_expert(inputs, routes, run) if stack.gate else None
-            hidden = stack.combine(gate, stack.up.by_expert(inputs, routes, run))
-            outputs = stack.down.by_expert(hidden, routes, run)
-            for route, shares in group.items():
-                out[route.tokens] += outputs[route.rows] * shares
-        return out.reshape(x.shape)

@@ -18,17 +18,12 @@ SEGMENTS = "segments"
 @dataclass(frozen=True)
 class EncoderInputs(TokenInputs):
     token_types: Weight | None = None
-    input_norm: Norm | None = None
 
     def summed(self, run: Run) -> Floats:
-        x = super().__call__(run)
+        x = super().summed(run)
         if self.token_types:
             x += look_up(self.token_types, run.shared.get(SEGMENTS, np.zeros_like(run.ids)))
         return x
-
-    def __call__(self, run: Run) -> Floats:
-        x = self.summed(run)
-        return self.input_norm(x, run) if self.input_norm else x
 
 
 @dataclass(frozen=True)

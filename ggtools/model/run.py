@@ -56,12 +56,28 @@ class Run:
     """Is shown the input rows of every multiplication."""
     tokens: NDArray[np.intp] | None = None
     """Where only some tokens are computed, as in an expert: their rising indices in `ids.flat`."""
-    rounds_yarn: NDArray[np.bool_] | None = None
-    """For each sequence, whether to round YaRN's range as llama.cpp does."""
+    as_runtime: NDArray[np.bool_] | None = None
+    """For each sequence, whether to follow llama.cpp where it can only come near the source."""
 
     @property
     def positions(self) -> NDArray[np.intp]:
         return np.arange(self.start, self.start + self.ids.shape[1])
+
+    def with_past(self, key: object, x: Floats) -> Floats:
+        """When generating, `x` after what earlier positions left under this key."""
+        if self.cache is None:
+            return x
+        self.cache[key] = np.concatenate([self.cache[key], x], 1) if key in self.cache else x
+        joined: Floats = self.cache[key]
+        return joined
+
+    def state(self, key: object, *shape: int) -> Floats:
+        """A recurrent layer's state, to be changed in place. It starts as zeros."""
+        states = {} if self.cache is None else self.cache
+        if key not in states:
+            states[key] = np.zeros(shape, np.float32)
+        found: Floats = states[key]
+        return found
 
     def of_tokens(self, tokens: NDArray[np.intp]) -> Self:
         return replace(self, tokens=tokens)

@@ -123,13 +123,12 @@ def _active(counts: dict[str, int], header: Header) -> dict[str, int]:
 
 
 def _attended(layer: Attention, tokens: int) -> int:
-    """The values in one head's keys that the last of these tokens sees."""
-    return min(tokens, layer.sliding_window or tokens) * layer.head_size
+    """How many of these tokens the last one sees."""
+    return min(tokens, layer.sliding_window or tokens)
 
 
 def _cache_bytes(layers: list[Attention], tokens: int) -> int:
-    keys = sum(each.kv_head_count * _attended(each, tokens) for each in layers if each.key)
-    return 2 * keys * _CACHE_ITEM_BYTES  # Values take as much as keys.
+    return _CACHE_ITEM_BYTES * sum(each.cached_values * _attended(each, tokens) for each in layers)
 
 
 def _file_sizes(model: Checkpoint) -> dict[str, int]:
@@ -188,7 +187,7 @@ def size(model: StrPath, context: int | None = None, *, family: str | None = Non
     longest = network.context_length
     context = context or longest
     contexts = sorted({*(n for n in _USUAL_CONTEXTS if n < longest), longest, context})
-    attended = sum(layer.head_count * _attended(layer, context) for layer in layers)
+    attended = sum(each.head_count * each.head_size * _attended(each, context) for each in layers)
     return Size(
         architecture=header.architecture,
         parameters=sum(counts.values()),

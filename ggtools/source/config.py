@@ -14,6 +14,9 @@ from ggtools.source.tokenizer_classes import TokenizerClasses
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+"""Any layer with a recurrent state."""
+_OLDER_LAYER_TYPES = {"mamba": LINEAR, "attention": FULL}  # configuration_utils.py
 
 MAX_LAYERS = 512  # LLAMA_MAX_LAYERS in llama.cpp's src/llama-hparams.h.
 MAX_EXPERTS = 1024
@@ -80,6 +83,8 @@ class Config(Settings):
     """What transformers assumes when config.json leaves a key out."""
     spellings: ClassVar[dict[str, str]] = {}
     """For a usual key, the family's own name."""
+    older_spellings: ClassVar[dict[str, str]] = {}
+    """For a usual key, a name that transformers still heeds, but no longer writes."""
     epsilon_key: ClassVar[str] = "rms_norm_eps"
     layer_kinds: ClassVar[tuple[str, ...]] = ()
     """What layer_types may list. With none, transformers does not read that key."""
@@ -146,6 +151,9 @@ class Config(Settings):
                 stated[usual] = values[own]
             elif usual == "hidden_act":  # Old configs hold a stale one that nothing reads.
                 stated.pop(usual, None)
+        for usual, older in self.older_spellings.items():
+            if values.get(older) is not None:
+                stated[usual] = values[older]
         return stated
 
     def spelling(self, key: str) -> str:
@@ -254,7 +262,8 @@ class Config(Settings):
         return [FULL] * self.num_layers
 
     def _listed_layer_types(self) -> list[str]:
-        types = [name.lower() for name in self.items("layer_types", str, self.num_layers)]
+        names = [name.lower() for name in self.items("layer_types", str, self.num_layers)]
+        types = [_OLDER_LAYER_TYPES.get(name, name) for name in names]
         if not set(types) <= set(self.layer_kinds):
             kinds = " and ".join(self.layer_kinds)
             raise self.error("layer_types", f"but {self.model_type} has only {kinds}")
@@ -317,6 +326,11 @@ class Config(Settings):
     def saved_name(self, name: str) -> str:
         """What transformers calls a tensor of this plain name, in the class for the task."""
         return name
+
+    @classmethod
+    def as_saved(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """config.json for these settings, in a type with which transformers can generate."""
+        return values
 
     def has_bias(self, name: str) -> bool:
         """Whether the model has this bias of a layer's projection."""

@@ -5,12 +5,14 @@ import re
 from ggtools.source.config import Config
 
 _WRAPPING = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_PREFIXES = re.compile(r"^((module|base_model|language_model|text_model|model|transformer)\.)+")
+_PREFIXES = re.compile(
+    r"^((module|base_model|language_model|text_model|model|transformer|backbone)\.)+"
+)
 _UNREAD = "unread."
-_BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.attn\.(masked_)?bias$")
+_BUFFERS = re.compile(r"rotary_emb\.(original_)?inv_freq$|\.(attn|attention)\.(masked_)?bias$")
 _OTHER_PARTS = re.compile(
     r"(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector|connector|mtp)\."
+    r"|vision_adapter|vision_projection|mm_projector|multi_modal_projector|connector|mtp)\."
 )
 _PART_SPELLINGS = {
     "vision_tower.vision_model.": "vision_tower.",

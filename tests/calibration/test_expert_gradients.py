@@ -8,7 +8,7 @@ import pytest
 from ggtools.calibration.gradients import Tracing, back
 from ggtools.families.common.source import decoder_of
 from ggtools.families.loading import load_source
-from ggtools.model.parts import Experts
+from ggtools.model.experts import Experts
 from ggtools.model.run import Run, computing
 from ggtools.runnable import open_runnable
 from ggtools.source.loading import open_folder
@@ -58,7 +58,7 @@ def find_experts(part):
 
 def test_gemma_4s_experts_with_their_norm_and_scales_match_finite_differences(tiny):
     part = find_experts(open_runnable(tiny("gemma4-moe")).model.layers[0])
-    assert part.input_norm
+    assert part.input_step
     assert part.scales
     with computing():
         scores = part.router(X.reshape(-1, 256), Run(IDS, 1))

@@ -85,7 +85,6 @@ INEXPRESSIBLE = [
     ("qwen3", {"attention_bias": True}, "attention_bias is true"),
     ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob is false"),
     ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers is [0]"),
-    ("qwen3.5", {"layer_types": ["full_attention"] + 3 * ["linear_attention"]}, "layer_types"),
     ("gemma", {"tie_word_embeddings": False}, "tie_word_embeddings is false"),
     ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping is null"),
     ("gemma2", {"query_pre_attn_scalar": 100}, "query_pre_attn_scalar is 100"),

@@ -9,6 +9,7 @@ from ggtools.families.common import pooled
 from ggtools.families.common.convert import Converter, restore_sizes
 from ggtools.families.common.layer import Layer
 from ggtools.families.common.rules import Axis, Transform
+from ggtools.families.common.windows import PATTERN
 from ggtools.formats.header import Header
 from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.formats.tokens import TYPE_COUNT
@@ -20,12 +21,10 @@ _EPSILON = "attention.layer_norm_epsilon"
 
 
 class Encoder(Converter):
-    activations: ClassVar[tuple[str, ...]]
-    """Those that llama.cpp has, or comes close to."""
+    is_causal = False
 
     def check(self) -> None:
-        if self.config.activation not in self.activations:
-            raise self.refusal("hidden_act", f"has only {' and '.join(self.activations)}")
+        super().check()
         self.forbid("is_decoder", "add_cross_attention")
 
     def add_attention_keys(self) -> None:
@@ -188,10 +187,13 @@ class ModernBert(Encoder):
         super().add_attention_keys()
         types = self.config.layer_types
         period = types.index(FULL, 1) if FULL in types[1:] else len(types)
-        if any((kind == FULL) != (i % period == 0) for i, kind in enumerate(types)):
-            raise self.refusal("layer_types", "needs full attention at a fixed interval")
-        self.set_key("attention.sliding_window", self.config.count("local_attention"))
-        self.set_key("attention.sliding_window_pattern", period)
+        window = self.config.count("local_attention") if SLIDING in types else 0
+        self.set_key("attention.sliding_window", window)
+        if all((kind == FULL) == (i % period == 0) for i, kind in enumerate(types)):
+            self.set_key(PATTERN, period)
+        else:
+            self.set_key(PATTERN, [kind == SLIDING for kind in types])
+            self.need_recent_runtime("its irregular pattern of sliding layers")
         self.set_rope_base("rope.freq_base", FULL)
         self.set_rope_base("rope.freq_base_swa", SLIDING)
         self.set_key("hidden_activation", self.config.activation)
@@ -233,12 +235,17 @@ class ModernBert(Encoder):
         by_mean = POOLING_TYPES.index("mean")
         is_mean = header.count("classifier.pooling_type", by_mean) == by_mean
         window = header.count("attention.sliding_window", 0)
-        period = header.count("attention.sliding_window_pattern", 3)
-        return restore_sizes(header) | {
+        values = restore_sizes(header)
+        if window and header.is_array(PATTERN):
+            values["layer_types"] = [
+                SLIDING if each else FULL for each in header.per_layer(PATTERN)
+            ]
+        else:
+            values["global_attn_every_n_layers"] = header.count(PATTERN, 3) if window else 1
+        return values | {
             "norm_eps": header.real(_EPSILON),
             "hidden_act": header.text("hidden_activation", "gelu"),
             "local_attention": window or 128,
-            "global_attn_every_n_layers": period if window else 1,
             "global_rope_theta": header.real("rope.freq_base", 1e4),
             "local_rope_theta": header.real("rope.freq_base_swa", 1e4),
             "classifier_pooling": "mean" if is_mean else "cls",

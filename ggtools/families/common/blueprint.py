@@ -1,10 +1,13 @@
 """Everything that a GGUF file of one model holds, worked out from config.json alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
+
 from ggtools.errors import GGToolsError, listing
-from ggtools.families.common.rules import SAME, Pool, Rule, Transform
+from ggtools.families.common.rules import SAME, Pool, Rule, Transform, scale
 from ggtools.formats.checkpoint import Metadata, plain
 from ggtools.formats.key_types import model_value
 from ggtools.source.config import Config
@@ -46,6 +49,18 @@ class Blueprint:
     ) -> None:
         self.rules.append(Rule(source, target, shape, transform, stored_shape))
 
+    def fold(self, multipliers: Mapping[str, float | np.ndarray]) -> None:
+        def folded(rule: Rule) -> Rule:
+            for ending, factors in multipliers.items():
+                if f".{rule.target}".endswith(f".{ending}"):
+                    return replace(rule, transform=rule.transform.then(scale(factors)))
+            return rule
+
+        self.rules = list(map(folded, self.rules))
+
+    def need_recent_runtime(self, feature: str) -> None:
+        self.notes.append(f"the file needs a llama.cpp newer than b9222, for {feature}")
+
     def refusal(self, key: str, needed: str) -> GGToolsError:
         return self.config.error(key, f"but llama.cpp's {self.architecture} {needed}")
 
@@ -55,12 +70,27 @@ class Blueprint:
             if self.config.values.get(key):
                 raise self.refusal(key, "has no such feature")
 
+    def forbid_own_head(self) -> None:
+        if not self.has_head:
+            return
+        if self.config.untied_by_adapter:
+            raise GGToolsError(
+                "the adapter makes the head differ from the embedding, but llama.cpp's "
+                f"{self.architecture} has one matrix for both. Train it with "
+                "ensure_weight_tying=True, or leave embed_tokens and lm_head out of it"
+            )
+        raise self.refusal("tie_word_embeddings", "cannot load a head apart from the embedding")
+
     def cap_context(self, limit: int, reason: str) -> None:
         """Declare no more context than that for which the file is exact."""
-        declared = plain(self.keys[f"{self.architecture}.context_length"])
+        key = f"{self.architecture}.context_length"
+        declared = plain(self.keys[key])
         self.set_key("context_length", min(limit, declared))
         self.inexpressible.add("max_position_embeddings")
-        self.notes.append(f"context capped to {limit:,} tokens: llama.cpp {reason}")
+        self.notes.append(
+            f"context capped to {limit:,} tokens: llama.cpp {reason}. To allow more, with logits "
+            f"that then differ from the source's, pass --set {key}=N to convert or edit"
+        )
 
     def assemble(self, source: dict[str, Tensor]) -> dict[str, Tensor]:
         """The GGUF tensors. Each source tensor must be used, and have its expected shape."""

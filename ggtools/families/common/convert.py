@@ -3,8 +3,10 @@
 The verifier never imports this, so a mistake here cannot hide from it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ggtools import families
 from ggtools.errors import GGToolsError
@@ -23,17 +25,23 @@ class Converter(Blueprint):
 
     model_type: ClassVar[str]
     layers_name: ClassVar[str] = "model.layers"
-    activation: ClassVar[str] = "silu"
+    final_norm_names: ClassVar[tuple[str, str]] = ("model.norm", "output_norm")
+    activations: ClassVar[tuple[str, ...]] = ("silu",)
+    epsilon_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     norm_transform: ClassVar[Transform] = SAME
     rope: ClassVar[RopeSupport] = RopeSupport()
     permutes: ClassVar[bool] = False
     """Whether llama.cpp rotates adjacent pairs: LLAMA_ROPE_TYPE_NORM in src/llama-model.cpp."""
+    loads_biases: ClassVar[bool] = False
+    """Whether attention_bias and mlp_bias give every projection one."""
     any_head_size: ClassVar[bool] = True
     """If not, llama.cpp takes it to be hidden_size / num_attention_heads."""
     has_window: ClassVar[bool] = False
     """If not, the context is capped to the source's sliding window."""
     requires_head: ClassVar[bool] = False
     """Whether a tied head must be written out."""
+    is_recent: ClassVar[bool] = False
+    """Whether the older llama.cpp of the tests lacks the architecture."""
     is_causal: ClassVar[bool] = True
     loads_dense: ClassVar[bool] = False
     """Whether one linear module may follow the pooling."""
@@ -47,6 +55,9 @@ class Converter(Blueprint):
         self.add_ends()
         for index in range(config.num_layers):
             self.add_layer(Layer(self, index, self.layers_name))
+        self.fold(self.multipliers())
+        if self.is_recent:
+            self.need_recent_runtime(f"the architecture {self.architecture}")
         if config.task:
             self.add_task(config.task)
 
@@ -63,8 +74,8 @@ class Converter(Blueprint):
     # Settings to keys
 
     def check(self) -> None:
-        if self.config.activation != self.activation:
-            raise self.refusal("hidden_act", f"always uses {self.activation}")
+        if self.config.activation not in self.activations:
+            raise self.refusal("hidden_act", f"has only {' and '.join(self.activations)}")
         if self.is_causal and (key := self.config.bidirectional_key):
             raise self.refusal(key, "is always causal")
 
@@ -91,7 +102,7 @@ class Converter(Blueprint):
         self.set_key("attention.head_count_kv", config.num_kv_heads(layer))
         self.set_key("attention.key_length", size)
         self.set_key("attention.value_length", size)
-        self.set_key("attention.layer_norm_rms_epsilon", config.epsilon)
+        self.set_key(self.epsilon_key, config.epsilon)
         add_rope(self, self.rope, config.rope_of(FULL, size), size)
         if SLIDING in config.layer_types and not self.has_window:
             self._cap_to_window()
@@ -103,13 +114,13 @@ class Converter(Blueprint):
         if window < self.config.context_length:
             self.cap_context(window, "ignores this model's sliding_window")
 
-    def full_attention_period(self) -> int:
-        """Every how many layers one has full attention."""
-        types = self.config.layer_types
-        period = types.index(FULL) + 1 if FULL in types else len(types) + 1
-        if any((kind == FULL) != ((i + 1) % period == 0) for i, kind in enumerate(types)):
-            raise self.refusal("layer_types", "needs full attention at a fixed interval")
-        return period
+    def add_hybrid_kv_heads(self) -> None:
+        """llama.cpp tells a layer without attention by its having none."""
+        config = self.config
+        attends = [kind in (FULL, SLIDING) for kind in config.layer_types]
+        self.set_key(
+            "attention.head_count_kv", [config.num_kv_heads() if a else 0 for a in attends]
+        )
 
     def add_expert_keys(self, size: int | None = None) -> None:
         self.set_key("expert_count", self.config.num_experts)
@@ -119,18 +130,26 @@ class Converter(Blueprint):
 
     # Tensor rules
 
+    def writes_head(self) -> bool:
+        return self.has_head or self.requires_head
+
     def add_ends(self) -> None:
         """The embedding, the last norm and the head."""
         config = self.config
         shape = config.vocab_size, config.hidden_size
         self.add(config.embedding_name, "token_embd.weight", shape)
         self.add_final_norm()
-        if self.has_head or self.requires_head:
+        if self.writes_head():
             self.add(HEAD if self.has_head else config.embedding_name, "output.weight", shape)
 
     def add_final_norm(self) -> None:
         shape = (self.config.hidden_size,)
-        self.add("model.norm.weight", "output_norm.weight", shape, self.norm_transform)
+        source, target = self.final_norm_names
+        self.add(f"{source}.weight", f"{target}.weight", shape, self.norm_transform)
+
+    def multipliers(self) -> Mapping[str, float | np.ndarray]:
+        """Those that llama.cpp has no key for, by the end of the name of the tensor for each."""
+        return {}
 
     def add_layer(self, layer: Layer) -> None:
         self.add_norms(layer)
@@ -142,10 +161,11 @@ class Converter(Blueprint):
 
     def add_mixer(self, layer: Layer) -> None:
         """Attention, or whatever else mixes tokens in this kind of layer."""
-        layer.attention(self.permutes)
+        bias = self.loads_biases and self.config.flag("attention_bias")
+        layer.attention(self.permutes, bias=bias, output_bias=bias)
 
     def add_feed_forward(self, layer: Layer) -> None:
-        layer.feed_forward()
+        layer.feed_forward(bias=self.loads_biases and self.config.flag("mlp_bias"))
 
     # Embedders and rerankers. A language model's conversion imports nothing for them.
 
@@ -194,15 +214,16 @@ class Converter(Blueprint):
         heads = max(values["num_attention_heads"], 1)
         head_size = header.count("attention.key_length", values["hidden_size"] // heads)
         values |= {
-            "num_key_value_heads": header.per_layer("attention.head_count_kv", heads)[0],
+            "num_key_value_heads": _first_nonzero(header, "attention.head_count_kv", heads),
             "head_dim": head_size,
-            "rms_norm_eps": header.real("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": header.real(cls.epsilon_key),
             **cls.restore_rope(header),
-            "attention_bias": "blk.0.attn_q.bias" in header.tensors,
+            "attention_bias": any(name.endswith("attn_q.bias") for name in header.tensors),
         }
-        if "blk.0.ffn_up.bias" in header.tensors:
+        if any(name.endswith("ffn_up.bias") for name in header.tensors):
             values["mlp_bias"] = True
-        if (rotated := header.count("rope.dimension_count", head_size)) != head_size:
+        rotated = header.count("rope.dimension_count", head_size)
+        if cls.rope.partial or rotated != head_size:
             values["partial_rotary_factor"] = rotated / max(head_size, 1)
         if header.count("expert_count", 0):
             values["num_local_experts"] = header.count("expert_count")
@@ -222,6 +243,11 @@ class Converter(Blueprint):
         return False
 
 
+def _first_nonzero(header: Header, key: str, default: int) -> int:
+    """A layer that lacks a part has 0 for its size."""
+    return next(filter(None, header.per_layer(key, default)), default)
+
+
 def restore_sizes(header: Header) -> dict[str, Any]:
     if "token_embd.weight" not in header.tensors:
         problem = "names a model, but token_embd.weight is missing"
@@ -235,7 +261,7 @@ def restore_sizes(header: Header) -> dict[str, Any]:
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
     if "feed_forward_length" in header:
-        values["intermediate_size"] = header.per_layer("feed_forward_length")[0]
+        values["intermediate_size"] = _first_nonzero(header, "feed_forward_length", 1)
     return values
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ggtools.errors import GGToolsError
 from ggtools.families.common.blueprint import Blueprint
 from ggtools.formats.header import Header
+from ggtools.source.config import FULL, SLIDING
 from ggtools.source.rope import ORIGINAL_CONTEXT, RopeSettings, llama3_divisors, yarn_magnitude
 from ggtools.tensors import InMemory
 
@@ -42,7 +43,12 @@ def _add_yarn(blueprint: Blueprint, support: RopeSupport, rope: RopeSettings) ->
         blueprint.set_key("rope.scaling.yarn_beta_slow", rope.betas[1])
     elif rope.betas != _USUAL_BETAS:
         key = "beta_fast" if rope.betas[0] != _USUAL_BETAS[0] else "beta_slow"
-        raise rope.stated.error(key, "but llama.cpp always uses beta_fast 32 and beta_slow 1")
+        raise rope.stated.error(
+            key,
+            f"but for {blueprint.architecture} llama.cpp reads no betas from a file. Take them out "
+            f"of config.json, and run llama.cpp with --yarn-beta-fast {rope.betas[0]:g} "
+            f"--yarn-beta-slow {rope.betas[1]:g}",
+        )
     if not rope.stated.flag("truncate", True):
         if not support.unrounded_yarn:
             raise rope.stated.error("truncate", "but llama.cpp always truncates YaRN's range")
@@ -171,3 +177,31 @@ def pop_rope_parameters(values: dict[str, Any]) -> dict[str, Any]:
     """Take rope_scaling and rope_theta out of restored values, in transformers 5's spelling."""
     scaling = values.pop("rope_scaling") or {"rope_type": "default"}
     return scaling | {"rope_theta": values.pop("rope_theta")}
+
+
+def add_sliding_rope(blueprint: Blueprint, sliding_size: int, full_size: int) -> None:
+    """For architectures with plain RoPE in sliding layers, and a tensor of divisors in the rest."""
+    sliding = blueprint.config.rope_of(SLIDING, sliding_size)
+    full = blueprint.config.rope_of(FULL, full_size)
+    problem = f"which llama.cpp's {blueprint.architecture} does not support here"
+    if sliding.kind != "default" or sliding.dimensions != sliding_size:
+        raise sliding.stated.error("rope_type", problem)
+    if full.kind not in ("default", "proportional"):
+        raise full.stated.error("rope_type", problem)
+    blueprint.constants.setdefault(FREQUENCIES, InMemory.of([1.0] * (full.dimensions // 2)))
+    blueprint.set_key("rope.freq_base_swa", sliding.theta)
+
+
+def restore_sliding_rope(header: Header) -> dict[str, Any]:
+    if FREQUENCIES not in header.tensors:
+        problem = f"is {header.architecture}, but {FREQUENCIES} is missing"
+        raise header.error("general.architecture", problem)
+    divisors = header.tensors[FREQUENCIES].array()
+    sliding = {"rope_type": "default", "rope_theta": header.real("rope.freq_base_swa", 1e4)}
+    full = {
+        "rope_type": "proportional",
+        "rope_theta": header.real("rope.freq_base", 1e4),
+        "partial_rotary_factor": float((divisors < 1e20).mean()),  # The rest stand still.
+        "factor": float(divisors[0]),
+    }
+    return {"rope_parameters": {SLIDING: sliding, FULL: full}}

@@ -9,7 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ggtools.errors import GGToolsError
-from ggtools.tensors import Shape, Stacked, Tensor, select_rows, shifted, transposed
+from ggtools.quant.codec import Floats
+from ggtools.tensors import (
+    Mapped,
+    Reshaped,
+    Reunited,
+    Shape,
+    Stacked,
+    Tensor,
+    scaled,
+    select_rows,
+    shifted,
+    transposed,
+)
 
 
 class Axis(Enum):
@@ -31,10 +43,42 @@ class Transform(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor], Tensor]
 
+    def then(self, other: "Transform") -> "Transform":
+        """At most one of the two may move anything."""
+        return Transform(
+            other.axis if self.axis is Axis.NONE else self.axis,
+            lambda tensor: other.forward(self.forward(tensor)),
+            lambda tensor: self.backward(other.backward(tensor)),
+        )
+
 
 SAME = Transform(Axis.NONE, lambda tensor: tensor, lambda tensor: tensor)
 TRANSPOSE = Transform(Axis.BOTH, transposed, transposed)
 PLUS_ONE = Transform(Axis.NONE, partial(shifted, amount=1), partial(shifted, amount=-1))
+
+
+def _decay(log_rate: Floats) -> Floats:
+    return -np.exp(log_rate)
+
+
+def _log_rate(decay: Floats) -> Floats:
+    return np.log(-decay)
+
+
+DECAY = Transform(Axis.NONE, partial(Mapped, function=_decay), partial(Mapped, function=_log_rate))
+"""From a recurrent layer's A_log to its A."""
+
+
+def scale(factors: float | np.ndarray) -> Transform:
+    """Folds a multiplier into a weight, or one into each of its rows."""
+    return Transform(
+        Axis.NONE, partial(scaled, factors=factors), partial(scaled, factors=1 / factors)
+    )
+
+
+def reshape(stored: Shape, shape: Shape) -> Transform:
+    """For a small tensor."""
+    return Transform(Axis.NONE, partial(Reshaped, shape=shape), partial(Reshaped, shape=stored))
 
 
 def reorder(order: Sequence[int], axis: Axis = Axis.ROWS) -> Transform:
@@ -101,6 +145,33 @@ class Rule:
         return {self.source: self.transform.backward(tensors[self.target])}
 
 
+class Share(NamedTuple):
+    """The rows that one GGUF tensor takes from each run of a fused tensor's rows."""
+
+    target: str
+    rows: Sequence[int]
+    transform: Transform = SAME
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShareRule(Rule):
+    """One of the tensors that the source stores as one."""
+
+    own: Share
+    shares: tuple[Share, ...]
+
+    def gather(self, pool: Pool) -> Tensor | None:
+        assert self.stored_shape
+        whole = pool.take(self.source, self.stored_shape)
+        period = sum(len(share.rows) for share in self.shares)
+        return whole and self.own.transform.forward(select_rows(whole, period, self.own.rows))
+
+    def scatter(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        assert self.stored_shape
+        parts = [(s.transform.backward(tensors[s.target]), s.rows) for s in self.shares]
+        return {self.source: Reunited(parts, self.stored_shape)}
+
+
 @dataclass(frozen=True)
 class ExpertsRule(Rule):
     """One matrix of every expert. `source` has {} for the expert's number.
@@ -113,6 +184,10 @@ class ExpertsRule(Rule):
     half: int | None = None
 
     def gather(self, pool: Pool) -> Tensor | None:
+        stack = self._stack(pool)
+        return stack and self.transform.forward(stack)
+
+    def _stack(self, pool: Pool) -> Tensor | None:
         experts, height, width = self.shape
         fused = next((name for name in self.fused if name in pool), None)
         if fused is None:
@@ -125,5 +200,5 @@ class ExpertsRule(Rule):
         return both and select_rows(both, 2 * height, rows)
 
     def scatter(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        stack = tensors[self.target]
+        stack = self.transform.backward(tensors[self.target])
         return {self.source.format(e): stack.item(e) for e in range(self.shape[0])}

@@ -18,8 +18,9 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.key_types import POOLING_TYPES
 from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
+from ggtools.model.experts import Experts
 from ggtools.model.network import NO_WINDOW, LanguageHead, Model, TokenInputs
-from ggtools.model.parts import Experts, FeedForward, Linear, Norm, Part, Residual, chain
+from ggtools.model.parts import FeedForward, Linear, Norm, Part, Residual, chain
 from ggtools.model.run import Weight
 from ggtools.tensors import Shape
 
@@ -45,6 +46,9 @@ class Graph:
     has_window: ClassVar[bool] = False
     own_sliding_sizes: ClassVar[bool] = False
     """Whether sliding layers have heads of another size."""
+    is_hybrid: ClassVar[bool] = False
+    """Whether a layer with no KV heads is one without attention."""
+    final_norm_name: ClassVar[str] = "output_norm"
     requires_head: ClassVar[bool] = False
     requires_biases: ClassVar[bool] = False
     loads_head: ClassVar[bool] = True
@@ -74,7 +78,9 @@ class Graph:
         self.kv_heads = self.heads
         if "attention.head_count_kv" in header:
             self.kv_heads = header.per_layer("attention.head_count_kv")
-        if min(self.heads + self.kv_heads) < 1 or self.heads[0] % self.kv_heads[0]:
+        counts = zip(self.heads, self.kv_heads, strict=True)
+        attending = [(heads, kv) for heads, kv in counts if kv or not self.is_hybrid]
+        if self.heads[0] < 1 or any(min(each) < 1 or each[0] % each[1] for each in attending):
             raise header.error("attention.head_count", "does not fit block_count and head_count_kv")
         runtime_keys.check_types(header)
 
@@ -138,12 +144,16 @@ class Graph:
             return np.ones(pairs)
         return self.vector(name, pairs).tensor.array().astype(float)
 
+    def rope_factor(self) -> float:
+        older = self.header.real("rope.scale_linear", 0)
+        return self.header.real("rope.scaling.factor", older) or 1.0
+
     def rope(self, layer: int) -> Rope | None:
         header = self.header
         pairs = self.rotated_pairs(layer)
         base = header.real("rope.freq_base", 1e4)
         kind = header.text("rope.scaling.type", "linear")
-        factor = header.real("rope.scaling.factor", header.real("rope.scale_linear", 0)) or 1.0
+        factor = self.rope_factor()
         if not factor > 0 or not base > 1:
             problem = f"is {kind} with factor {factor} and base {base}"
             raise header.error("rope.scaling.type", problem)
@@ -191,6 +201,8 @@ class Graph:
         window = self.header.count(key) if default is None else self.header.count(key, default)
         if not window and default != 0:
             raise self.header.error(key, "is 0, but this architecture has sliding layers")
+        if window and not any(self._slides(each, period) for each in range(self.header.layers)):
+            raise self.header.error(f"{key}_pattern", "leaves no sliding layer")
         return window if window and self._slides(layer, period) else None
 
     def head_size(self, layer: int) -> int:
@@ -233,6 +245,14 @@ class Graph:
             key_norm=self.norm(f"{name}.attn_k_norm", size) if self.head_norms and key else None,
         )
 
+    def with_norms_across_heads(self, name: str, attention: Attention) -> Attention:
+        size = attention.head_size
+        return replace(
+            attention,
+            query_norm=self.norm(f"{name}.attn_q_norm", attention.head_count * size),
+            key_norm=self.norm(f"{name}.attn_k_norm", attention.kv_head_count * size),
+        )
+
     # Feed-forward layers
 
     def n_ff(self, layer: int) -> int:
@@ -252,14 +272,31 @@ class Graph:
         down = self.linear(f"{name}.ffn_down{suffix}", *stack, self.n_embd, n_ff)
         return FeedForward(gate, up, down, self.activation)
 
-    def experts(self, name: str, layer: int, n_ff: int) -> Experts:
+    def fused_dense(self, name: str, n_ff: int) -> FeedForward:
+        gate, up = self.linear(f"{name}.ffn_up", 2 * n_ff, self.n_embd).split(n_ff, n_ff)
+        down = self.linear(f"{name}.ffn_down", self.n_embd, n_ff)
+        return FeedForward(gate, up, down, self.activation)
+
+    def gateless_dense(self, name: str, n_ff: int, suffix: str = "") -> FeedForward:
+        up = self.linear(f"{name}.ffn_up{suffix}", n_ff, self.n_embd)
+        down = self.linear(f"{name}.ffn_down{suffix}", self.n_embd, n_ff)
+        return FeedForward(None, up, down, self.activation)
+
+    def routed(self, name: str, layer: int, stack: FeedForward) -> Experts:
+        """build_moe_ffn in src/llama-graph.cpp."""
         self.has_experts = True
-        count = self.header.positive("expert_count")
-        router = self.linear(f"{name}.ffn_gate_inp", count, self.n_embd)
+        router = self.linear(f"{name}.ffn_gate_inp", stack.up.weight.tensor.shape[0], self.n_embd)
         used = self.header.per_layer("expert_used_count")[layer]
         if used < 1:
             raise self.header.error("expert_used_count", f"is {used} in layer {layer}")
-        return Experts(router, self.dense(name, n_ff, "_exps", (count,)), used)
+        groups, groups_used = runtime_keys.expert_groups(self.header)
+        return Experts(
+            router, stack, used, expert_group_count=groups, expert_groups_used=groups_used
+        )
+
+    def experts(self, name: str, layer: int, n_ff: int) -> Experts:
+        count = self.header.positive("expert_count")
+        return self.routed(name, layer, self.dense(name, n_ff, "_exps", (count,)))
 
     # A layer
 
@@ -277,6 +314,28 @@ class Graph:
         return [
             chain(self.norm(f"{name}.attn_norm"), self.mixer(name, layer)),
             chain(self.norm(f"{name}.{self.feed_forward_norm}"), self.feed_forward(name, layer)),
+        ]
+
+    def sandwiched_branches(self, name: str, layer: int) -> list[Part]:
+        """With a norm after each branch, as well as before."""
+        return [
+            chain(
+                self.norm(f"{name}.attn_norm"),
+                self.mixer(name, layer),
+                self.norm(f"{name}.post_attention_norm"),
+            ),
+            chain(
+                self.norm(f"{name}.ffn_norm"),
+                self.feed_forward(name, layer),
+                self.norm(f"{name}.post_ffw_norm"),
+            ),
+        ]
+
+    def post_normed_branches(self, name: str, layer: int) -> list[Part]:
+        """With a norm after each branch, and none before."""
+        return [
+            chain(self.mixer(name, layer), self.norm(f"{name}.post_attention_norm")),
+            chain(self.feed_forward(name, layer), self.norm(f"{name}.post_ffw_norm")),
         ]
 
     def layer(self, name: str, layer: int) -> Part:
@@ -297,7 +356,7 @@ class Graph:
         is_apart = self.requires_head or (self.loads_head and "output.weight" in self)
         name = "output.weight" if is_apart else "token_embd.weight"
         weight = self.weight(name, self.n_vocab(), self.n_embd)
-        return LanguageHead(self.norm("output_norm"), Linear(weight))
+        return LanguageHead(self.norm(self.final_norm_name), Linear(weight))
 
     def model(self) -> Model:
         inputs = self.inputs()
@@ -371,10 +430,9 @@ def build_from_gguf(checkpoint: Checkpoint) -> "TextNetwork":
     header = Header(checkpoint)
     found = families.find("runtime", Graph, header.architecture)
     if found is None:
-        known = ", ".join(each.architecture for each in families.registered("runtime", Graph))
         raise GGToolsError(
             f"{checkpoint.name} has the architecture {header.architecture}, which ggtools cannot "
-            f"run. Known: {known}"
+            "run. `dump`, `edit`, `split` and `convert` take any architecture"
         )
     graph = found(header)
     model = graph.network()

@@ -42,12 +42,23 @@ def check_types(header: Header) -> None:
         raise header.error("expert_used_count", f"is {used}, but there are {count} experts")
 
 
+def expert_groups(header: Header) -> tuple[int, int]:
+    """How many there are, and from how many a token chooses."""
+    count = header.count("expert_count")
+    groups = header.count("expert_group_count", 0)
+    if groups >= count or count % max(groups, 1):
+        raise header.error("expert_group_count", f"is {groups}, but there are {count} experts")
+    if groups <= 1:
+        return 1, 1
+    return groups, header.positive("expert_group_used_count", most=groups - 1)
+
+
 def _departing_keys(header: Header, has_experts: bool, own_sliding_sizes: bool) -> Iterator[str]:
     width = header.count("embedding_length")
     usual = {
         "classifier_free_guidance": not header.flag("classifier_free_guidance", False),
         "expert_count": has_experts or not header.count("expert_count", 0),
-        "expert_group_count": header.count("expert_group_count", 0) <= int(has_experts),
+        "expert_group_count": header.count("expert_group_count", 0) == 0 or has_experts,
         "rope.section_order": header.text("rope.section_order", "tyxz") == "tyxz",
     }
     yield from (key for key, is_usual in usual.items() if not is_usual)

@@ -12,10 +12,10 @@ import numpy as np
 from ggtools import families
 from ggtools.errors import GGToolsError, listing
 from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
+from ggtools.model.experts import Experts
 from ggtools.model.network import DYNAMIC_ROPE, LanguageHead, Model, TokenInputs
 from ggtools.model.parts import (
     ACTIVATIONS,
-    Experts,
     FeedForward,
     Linear,
     Norm,
@@ -28,10 +28,12 @@ from ggtools.source.config import Config
 from ggtools.source.loading import HEAD
 from ggtools.source.rope import RopeSettings
 from ggtools.source.task import SCORE, Task, dense_name
-from ggtools.tensors import InMemory, Stacked, Tensor, shifted, widened
+from ggtools.tensors import InMemory, Mapped, Reshaped, Stacked, Tensor, Zeros, shifted, widened
 
 if TYPE_CHECKING:
     from ggtools.model.pooling import PooledHead, TextNetwork
+
+NUMBERED = ("w1", "w3", "w2")
 
 
 def _yarn(rope: RopeSettings) -> Rope:
@@ -48,6 +50,9 @@ class Decoder:
     model_type: ClassVar[str]
     layers_name: ClassVar[str] = "model.layers"
     final_norm_name: ClassVar[str] = "model.norm"
+    projection_names: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
+    adjacent_pairs: ClassVar[bool] = False
+    """Whether RoPE pairs up neighbouring rows."""
     head_norms: ClassVar[bool] = False
     """Whether each head's queries and keys are normalized."""
 
@@ -72,6 +77,20 @@ class Decoder:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         bias = self.weight(f"{name}.bias", outputs) if f"{name}.bias" in self.tensors else None
         return Linear(self.weight(f"{name}.weight", outputs, inputs), bias)
+
+    def bias_or_zeros(self, name: str, size: int, is_stored: bool) -> Weight:
+        """Files hold zeros for a bias that llama.cpp demands."""
+        return self.weight(name, size) if is_stored else Weight(name, Zeros((size,)))
+
+    def kernel(self, name: str, channels: int, taps: int) -> Weight:
+        """A convolution's."""
+        stored = self.weight(f"{name}.weight", channels, 1, taps)
+        return replace(stored, tensor=Reshaped(stored.tensor, (channels, taps)))
+
+    def decay(self, name: str, heads: int) -> Weight:
+        """A recurrent layer's A."""
+        stored = self.weight(f"{name}.A_log", heads)
+        return replace(stored, tensor=Mapped(stored.tensor, lambda log_rate: -np.exp(log_rate)))
 
     def norm(self, name: str, size: int = 0) -> Norm:
         size = size or self.hidden_size
@@ -128,10 +147,19 @@ class Decoder:
             head_size=size,
             attention_scale=size**-0.5,
             rope=self.rope(layer),
+            adjacent_pairs=self.adjacent_pairs,
             causal=self.is_causal(layer),
             sliding_window=config.window(layer),
             query_norm=self.norm(f"{name}.q_norm", size) if self.head_norms else None,
             key_norm=self.norm(f"{name}.k_norm", size) if self.head_norms and key else None,
+        )
+
+    def with_norms_across_heads(self, name: str, attention: Attention) -> Attention:
+        size = attention.head_size
+        return replace(
+            attention,
+            query_norm=self.norm(f"{name}.q_norm", attention.head_count * size),
+            key_norm=self.norm(f"{name}.k_norm", attention.kv_head_count * size),
         )
 
     # Feed-forward layers
@@ -143,19 +171,29 @@ class Decoder:
         return self.config.activation
 
     def dense(self, name: str, size: int) -> FeedForward:
-        gate = self.linear(f"{name}.gate_proj", size, self.hidden_size)
-        up = self.linear(f"{name}.up_proj", size, self.hidden_size)
-        down = self.linear(f"{name}.down_proj", self.hidden_size, size)
-        return FeedForward(gate, up, down, self.activation)
+        gate, up, down = (f"{name}.{module}" for module in self.projection_names)
+        return FeedForward(
+            self.linear(gate, size, self.hidden_size),
+            self.linear(up, size, self.hidden_size),
+            self.linear(down, self.hidden_size, size),
+            self.activation,
+        )
 
-    def _stacked(self, name: str, module: str, *shape: int) -> Linear:
+    def fused_dense(self, gate_and_up: str, down: str, size: int) -> FeedForward:
+        gate, up = self.linear(gate_and_up, 2 * size, self.hidden_size).split(size, size)
+        return FeedForward(gate, up, self.linear(down, self.hidden_size, size), self.activation)
+
+    def gateless_dense(self, up: str, down: str, size: int) -> FeedForward:
+        widening = self.linear(up, size, self.hidden_size)
+        narrowing = self.linear(down, self.hidden_size, size)
+        return FeedForward(None, widening, narrowing, self.activation)
+
+    def stacked(self, name: str, module: str, *shape: int) -> Linear:
         count = self.config.num_experts
         parts = [self.weight(f"{name}.{e}.{module}.weight", *shape).tensor for e in range(count)]
         return Linear(Weight(f"{name}.*.{module}.weight", Stacked(parts, (count, *shape))))
 
-    def expert_stack(
-        self, name: str, size: int, modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    ) -> FeedForward:
+    def expert_stack(self, name: str, size: int) -> FeedForward:
         """Released checkpoints hold each expert apart; transformers 5 may save them fused."""
         count = self.config.num_experts
         for suffix in ("", ".weight"):
@@ -167,15 +205,18 @@ class Decoder:
                 down = self.weight(f"{name}.down_proj{suffix}", count, self.hidden_size, size)
                 return FeedForward(gate, up, Linear(down), self.activation)
         return FeedForward(
-            self._stacked(name, modules[0], size, self.hidden_size),
-            self._stacked(name, modules[1], size, self.hidden_size),
-            self._stacked(name, modules[2], self.hidden_size, size),
+            self.stacked(name, self.projection_names[0], size, self.hidden_size),
+            self.stacked(name, self.projection_names[1], size, self.hidden_size),
+            self.stacked(name, self.projection_names[2], self.hidden_size, size),
             self.activation,
         )
 
     def experts(self, name: str, stack: FeedForward, router: str = "gate") -> Experts:
         scores = self.linear(f"{name}.{router}", self.config.num_experts, self.hidden_size)
         return Experts(scores, stack, self.config.num_experts_used)
+
+    def sigmoid_experts(self, name: str, stack: FeedForward, bias: Weight) -> Experts:
+        return replace(self.experts(name, stack), gating="sigmoid", selection_bias=bias)
 
     # A layer
 
@@ -191,6 +232,13 @@ class Decoder:
         return [
             chain(self.norm(f"{name}.input_layernorm"), self.mixer(name, layer)),
             chain(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, layer)),
+        ]
+
+    def post_normed_branches(self, name: str, layer: int) -> list[Part]:
+        """With a norm after each branch, and none before."""
+        return [
+            chain(self.mixer(name, layer), self.norm(f"{name}.post_attention_layernorm")),
+            chain(self.feed_forward(name, layer), self.norm(f"{name}.post_feedforward_layernorm")),
         ]
 
     def layer(self, name: str, layer: int) -> Part:

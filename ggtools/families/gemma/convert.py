@@ -1,27 +1,27 @@
 """The Gemma families to GGUF and back."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import Converter
-from ggtools.families.common.layer import POST_NORMS, Layer
-from ggtools.families.common.rope import FREQUENCIES, RopeSupport
+from ggtools.families.common.layer import SANDWICH_NORMS, Layer
+from ggtools.families.common.rope import RopeSupport, add_sliding_rope, restore_sliding_rope
 from ggtools.families.common.rules import PLUS_ONE, SAME
+from ggtools.families.common.windows import WINDOW, add_window, require_window, restore_window
 from ggtools.formats.header import Header
-from ggtools.source.config import FULL, SLIDING, Config, periodic_layer_types
+from ggtools.source.config import FULL, SLIDING, Config
 from ggtools.source.task import Task
-from ggtools.tensors import InMemory
 
-_SANDWICH_NORMS = {
-    "input_layernorm": "attn_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    **POST_NORMS,
-}
 _EXPERT_NORMS = {
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
+_QUERY_SCALAR = "query_pre_attn_scalar"
 _GEMMA2_CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 """With their defaults in src/llama-hparams.h."""
 
@@ -29,22 +29,15 @@ _GEMMA2_CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 class Gemma(Converter):
     model_type = "gemma"
     architecture = "gemma"
-    activation = "gelu_tanh"
+    activations = ("gelu_tanh",)
     norm_transform = PLUS_ONE
     loads_head: ClassVar[bool] = False
 
     def check(self) -> None:
         super().check()
         self.forbid("attention_bias")
-        if self.loads_head or not self.has_head:
-            return
-        if self.config.untied_by_adapter:
-            raise GGToolsError(
-                "the adapter makes the head differ from the embedding, but llama.cpp's "
-                f"{self.architecture} has one matrix for both. Train it with "
-                "ensure_weight_tying=True, or leave embed_tokens and lm_head out of it"
-            )
-        raise self.refusal("tie_word_embeddings", "cannot load a head apart from the embedding")
+        if not self.loads_head:
+            self.forbid_own_head()
 
 
 class _Windowed(Gemma):
@@ -60,32 +53,28 @@ class _Windowed(Gemma):
         """llama.cpp has no key for it, and tells the one model that differs by its depth."""
         return hidden_size // max(heads, 1) if layers == cls.layers_of_27b else head_size
 
+    def fixed_query_scalar(self) -> int:
+        config = self.config
+        sizes = config.num_layers, config.hidden_size, config.num_heads, config.head_size()
+        return self.query_scalar(*sizes)
+
     def add_keys(self) -> None:
         super().add_keys()
         config = self.config
-        sizes = config.num_layers, config.hidden_size, config.num_heads, config.head_size()
-        if config.real("query_pre_attn_scalar") != (fixed := self.query_scalar(*sizes)):
-            raise self.refusal("query_pre_attn_scalar", f"always uses {fixed} for this model")
-        window = config.count("sliding_window", config.context_length)
-        self.set_key("attention.sliding_window", window)
-        period = self.full_attention_period()
-        if config.layer_types != periodic_layer_types(config.num_layers, self.usual_period):
-            self.set_key("attention.sliding_window_pattern", period)
+        if self.usual_window or SLIDING in config.layer_types:
+            add_window(self, self.usual_period)
+        else:
+            self.set_key(WINDOW, 0)
 
     def add_norms(self, layer: Layer) -> None:
-        layer.norms(_SANDWICH_NORMS, PLUS_ONE)
+        layer.norms(SANDWICH_NORMS, PLUS_ONE)
 
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:
         values = super().restore(header)
         sizes = values["hidden_size"], values["num_attention_heads"], values["head_dim"]
-        window = header.count("attention.sliding_window", cls.usual_window)
-        period = header.count("attention.sliding_window_pattern", cls.usual_period)
-        return values | {
-            "query_pre_attn_scalar": cls.query_scalar(header.layers, *sizes),
-            "sliding_window": window or values["max_position_embeddings"],
-            "layer_types": periodic_layer_types(header.layers, period if window else 1),
-        }
+        values[_QUERY_SCALAR] = cls.query_scalar(header.layers, *sizes)
+        return values | restore_window(header, cls.usual_period, cls.usual_window)
 
 
 class Gemma2(_Windowed):
@@ -94,6 +83,11 @@ class Gemma2(_Windowed):
     layers_of_27b = 46
     usual_period = 2
     usual_window = 4096
+
+    def check(self) -> None:
+        super().check()
+        if self.config.real(_QUERY_SCALAR) != (fixed := self.fixed_query_scalar()):
+            raise self.refusal(_QUERY_SCALAR, f"always uses {fixed} for this model")
 
     def add_keys(self) -> None:
         super().add_keys()
@@ -135,6 +129,13 @@ class Gemma3(_Windowed):
             problem = "which llama.cpp would apply to sliding layers too"
             raise full.stated.error("attention_factor", problem)
         self.set_key("rope.freq_base_swa", sliding.theta)
+        if config.real(_QUERY_SCALAR) != self.fixed_query_scalar():
+            self.inexpressible.add(_QUERY_SCALAR)
+
+    def multipliers(self) -> Mapping[str, float | np.ndarray]:
+        """The queries' norm makes up for another scalar, as a pruned 27B model has."""
+        ratio = self.fixed_query_scalar() / self.config.real(_QUERY_SCALAR)
+        return {"attn_q_norm.weight": math.sqrt(ratio)}
 
     def add_mixer(self, layer: Layer) -> None:
         layer.attention()
@@ -227,19 +228,12 @@ class Gemma4(Gemma):
         config = self.config
         types = config.layer_types
         size = config.head_size(types.index(SLIDING) if SLIDING in types else 0)
-        sliding = config.rope_of(SLIDING, size)
-        full = config.rope(config.num_layers - 1)
-        problem = "which llama.cpp's gemma4 does not support here"
-        if sliding.kind != "default" or sliding.dimensions != size:
-            raise sliding.stated.error("rope_type", problem)
-        if full.kind not in ("default", "proportional"):
-            raise full.stated.error("rope_type", problem)
-        self.constants.setdefault(FREQUENCIES, InMemory.of([1.0] * (full.dimensions // 2)))
+        require_window(self)
+        add_sliding_rope(self, size, config.head_size(config.num_layers - 1))
         self.set_key("attention.head_count_kv", [config.num_kv_heads(i) for i in range(len(types))])
         self.set_key("attention.sliding_window", config.count("sliding_window"))
         self.set_key("attention.sliding_window_pattern", [kind == SLIDING for kind in types])
         self.set_key("attention.shared_kv_layers", config.num_layers - self._first_shared_layer)
-        self.set_key("rope.freq_base_swa", sliding.theta)
         self.set_key("attention.key_length_swa", size)
         self.set_key("attention.value_length_swa", size)
         self.set_key("rope.dimension_count_swa", size)
@@ -268,7 +262,7 @@ class Gemma4(Gemma):
             )
 
     def add_norms(self, layer: Layer) -> None:
-        layer.norms(_SANDWICH_NORMS)
+        layer.norms(SANDWICH_NORMS)
 
     def add_mixer(self, layer: Layer) -> None:
         if layer.index >= self._first_shared_layer:
@@ -309,17 +303,7 @@ class Gemma4(Gemma):
 
     @classmethod
     def restore_rope(cls, header: Header) -> dict[str, Any]:
-        if FREQUENCIES not in header.tensors:
-            raise header.error("general.architecture", f"is gemma4, but {FREQUENCIES} is missing")
-        divisors = header.tensors[FREQUENCIES].array()
-        sliding = {"rope_type": "default", "rope_theta": header.real("rope.freq_base_swa", 1e4)}
-        full = {
-            "rope_type": "proportional",
-            "rope_theta": header.real("rope.freq_base", 1e4),
-            "partial_rotary_factor": float((divisors < 1e20).mean()),  # The rest stand still.
-            "factor": float(divisors[0]),
-        }
-        return {"rope_parameters": {SLIDING: sliding, FULL: full}}
+        return restore_sliding_rope(header)
 
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from ggtools.families.common.runtime import Graph
 from ggtools.model.attention import Attention, Projections, Rope
+from ggtools.model.experts import Experts
 from ggtools.model.network import LanguageHead, LayerInput, LayerInputs, Model, TokenInputs
-from ggtools.model.parts import Experts, Norm, Part, Scale, Sum, chain
+from ggtools.model.parts import Norm, Part, Scale, Sum, chain
 
 
 class Gemma(Graph):
@@ -180,7 +181,7 @@ class Gemma4(Gemma3):
         return replace(
             experts,
             router=chain(Norm(self.n_embd, self.epsilon), scale, experts.router),
-            input_norm=self.norm(f"{name}.pre_ffw_norm_2"),
+            input_step=self.norm(f"{name}.pre_ffw_norm_2"),
             scales=self.vector(f"{name}.ffn_down_exps.scale", self.header.count("expert_count")),
         )
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ggtools.families.common.source import Decoder
 from ggtools.model.attention import Attention, Projections
+from ggtools.model.experts import Experts
 from ggtools.model.network import LanguageHead, LayerInput, LayerInputs, TokenInputs
-from ggtools.model.parts import Experts, Norm, Part, Scale, Sum, chain
+from ggtools.model.parts import Norm, Part, Scale, Sum, chain
 from ggtools.source.config import FULL
 
 
@@ -129,7 +130,7 @@ class Gemma4(Gemma3):
             router,
             self.expert_stack(f"{name}.experts", config.count("moe_intermediate_size")),
             config.num_experts_used,
-            input_norm=self.norm(f"{name}.pre_feedforward_layernorm_2"),
+            input_step=self.norm(f"{name}.pre_feedforward_layernorm_2"),
             scales=self.weight(f"{name}.router.per_expert_scale", config.num_experts),
         )
 

@@ -13,7 +13,7 @@ class Gpt2(Converter):
     model_type = "gpt2"
     architecture = "gpt2"
     layers_name = "transformer.h"
-    activation = "gelu_tanh"
+    activations = ("gelu_tanh",)
 
     def check(self) -> None:
         super().check()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggtools.families.common.runtime import Graph
 from ggtools.model.attention import Rope
 from ggtools.model.network import TokenInputs
-from ggtools.model.parts import FeedForward, Norm, Part
+from ggtools.model.parts import Norm, Part
 
 
 class Gpt2(Graph):
@@ -22,9 +22,7 @@ class Gpt2(Graph):
         return None
 
     def feed_forward(self, name: str, layer: int) -> Part:
-        up = self.linear(f"{name}.ffn_up", self.n_ff(layer), self.n_embd)
-        down = self.linear(f"{name}.ffn_down", self.n_embd, self.n_ff(layer))
-        return FeedForward(None, up, down, self.activation)
+        return self.gateless_dense(name, self.n_ff(layer))
 
     def inputs(self) -> TokenInputs:
         inputs = super().inputs()

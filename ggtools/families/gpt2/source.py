@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggtools.families.common.source import Decoder
 from ggtools.model.attention import Projections
 from ggtools.model.network import TokenInputs
-from ggtools.model.parts import FeedForward, Linear, Norm, Part, chain
+from ggtools.model.parts import Linear, Norm, Part, chain
 from ggtools.tensors import transposed
 
 
@@ -38,10 +38,9 @@ class Gpt2(Decoder):
             scale /= layer + 1
         return replace(attention, attention_scale=scale)
 
-    def dense(self, name: str, size: int) -> FeedForward:
-        up = self.linear(f"{name}.c_fc", size, self.hidden_size)
-        down = self.linear(f"{name}.c_proj", self.hidden_size, size)
-        return FeedForward(None, up, down, self.activation)
+    def feed_forward(self, name: str, layer: int) -> Part:
+        size = self.config.intermediate_size
+        return self.gateless_dense(f"{name}.mlp.c_fc", f"{name}.mlp.c_proj", size)
 
     def branches(self, name: str, layer: int) -> list[Part]:
         return [

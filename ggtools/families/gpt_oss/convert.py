@@ -8,8 +8,8 @@ from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import RENAMED_PRE_NORMS, Layer
 from ggtools.families.common.rope import RopeSupport
 from ggtools.families.common.rules import TRANSPOSE, Pool, Rule
+from ggtools.families.common.windows import add_window, restore_window
 from ggtools.formats.header import Header
-from ggtools.source.config import periodic_layer_types
 from ggtools.tensors import Interleaved, Tensor, select_rows, transposed
 
 _SWIGLU_CONSTANTS = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # src/llama-graph.cpp
@@ -63,9 +63,7 @@ class GptOss(Converter):
     def add_keys(self) -> None:
         super().add_keys()
         self.add_expert_keys(self.config.intermediate_size)
-        self.set_key("attention.sliding_window", self.config.count("sliding_window"))
-        if (period := self.full_attention_period()) != _USUAL_PERIOD:
-            self.set_key("attention.sliding_window_pattern", period)
+        add_window(self, _USUAL_PERIOD)
 
     def add_norms(self, layer: Layer) -> None:
         layer.norms(RENAMED_PRE_NORMS)
@@ -91,11 +89,8 @@ class GptOss(Converter):
 
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:
-        values = super().restore(header)
-        period = header.count("attention.sliding_window_pattern", _USUAL_PERIOD)
+        values = super().restore(header) | restore_window(header, _USUAL_PERIOD)
         return values | {
             "intermediate_size": header.per_layer("expert_feed_forward_length")[0],
-            "sliding_window": header.count("attention.sliding_window"),
-            "layer_types": periodic_layer_types(header.layers, period),
             "rope_scaling": values["rope_scaling"] or {"rope_type": "default"},
         }

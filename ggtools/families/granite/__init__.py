@@ -1,1 +1,1 @@
-"""Granite: a plain decoder with four multipliers."""
+"""Granite: a plain decoder with four multipliers, and its kin with experts or Mamba-2."""

@@ -1,7 +1,6 @@
 """Llama to GGUF and back."""
 
 from ggtools.families.common.convert import Converter
-from ggtools.families.common.layer import Layer
 from ggtools.families.common.rope import FREQUENCY_KINDS, RopeSupport
 from ggtools.formats.header import Header
 
@@ -10,14 +9,8 @@ class Llama(Converter):
     model_type = "llama"
     architecture = "llama"
     permutes = True
+    loads_biases = True
     rope = RopeSupport(FREQUENCY_KINDS)
-
-    def add_mixer(self, layer: Layer) -> None:
-        bias = self.config.flag("attention_bias")
-        layer.attention(self.permutes, bias=bias, output_bias=bias)
-
-    def add_feed_forward(self, layer: Layer) -> None:
-        layer.feed_forward(bias=self.config.flag("mlp_bias"))
 
     @classmethod
     def claims(cls, header: Header) -> bool:

@@ -1,6 +1,6 @@
-"""After configuration_*.py in transformers' models/{mistral,mixtral,ministral3,mistral3}."""
+"""After configuration_*.py in transformers' models/{mistral*,ministral*,mixtral}."""
 
-from ggtools.source.config import SLIDING, Config, Wrapper
+from ggtools.source.config import FULL, SLIDING, Config, Wrapper
 from ggtools.source.tokenizer_classes import TokenizerClasses
 
 
@@ -25,6 +25,12 @@ class MistralConfig(_Windowed):
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
     }
+
+
+class MinistralConfig(MistralConfig):
+    model_type = "ministral"
+    class_name = "MinistralForCausalLM"
+    layer_kinds = (FULL, SLIDING)
 
 
 class MixtralConfig(_Windowed):

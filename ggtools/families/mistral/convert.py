@@ -3,7 +3,7 @@
 from typing import Any
 
 from ggtools.families.common.convert import Converter
-from ggtools.families.common.layer import Layer
+from ggtools.families.common.layer import NUMBERED_PROJECTIONS, Layer
 from ggtools.families.common.rope import FREQUENCY_KINDS, RopeSupport, pop_rope_parameters
 from ggtools.formats.header import Header
 from ggtools.source.rope import ORIGINAL_CONTEXT
@@ -24,6 +24,10 @@ class Mistral(Converter):
         return super().restore(header) | {"sliding_window": None}
 
 
+class Ministral(Mistral):
+    model_type = "ministral"
+
+
 class Mixtral(Mistral):
     model_type = "mixtral"
 
@@ -32,8 +36,7 @@ class Mixtral(Mistral):
         self.add_expert_keys()
 
     def add_feed_forward(self, layer: Layer) -> None:
-        spelling = {"gate": "w1", "up": "w3", "down": "w2"}
-        layer.experts(self.config.intermediate_size, "block_sparse_moe", spelling)
+        layer.experts(self.config.intermediate_size, "block_sparse_moe", NUMBERED_PROJECTIONS)
 
     @classmethod
     def claims(cls, header: Header) -> bool:

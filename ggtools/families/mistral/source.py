@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ggtools.families.common.source import Decoder
+from ggtools.families.common.source import NUMBERED, Decoder
 from ggtools.model.attention import Attention
 from ggtools.model.parts import Part
 from ggtools.source.rope import ORIGINAL_CONTEXT
@@ -12,13 +12,18 @@ class Mistral(Decoder):
     model_type = "mistral"
 
 
+class Ministral(Decoder):
+    model_type = "ministral"
+
+
 class Mixtral(Decoder):
     model_type = "mixtral"
+    projection_names = NUMBERED
 
     def feed_forward(self, name: str, layer: int) -> Part:
         name = f"{name}.block_sparse_moe"
         size = self.config.intermediate_size
-        return self.experts(name, self.expert_stack(f"{name}.experts", size, ("w1", "w3", "w2")))
+        return self.experts(name, self.expert_stack(f"{name}.experts", size))
 
 
 class Ministral3(Decoder):

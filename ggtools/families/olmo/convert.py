@@ -5,8 +5,11 @@ from typing import Any
 from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import POST_NORMS, Layer
 from ggtools.families.common.rope import pop_rope_parameters
+from ggtools.families.common.windows import add_window, restore_window
 from ggtools.formats.header import Header
-from ggtools.source.config import FULL, SLIDING, periodic_layer_types
+from ggtools.source.config import FULL, SLIDING
+
+_USUAL_PERIOD = 4
 
 
 class Olmo2(Converter):
@@ -23,10 +26,8 @@ class Olmo2(Converter):
         layer.norms(POST_NORMS)
 
     def add_mixer(self, layer: Layer) -> None:
-        kv_size = self.config.num_kv_heads() * self.config.head_size()
         layer.attention()
-        layer.norms({"self_attn.q_norm": "attn_q_norm"})
-        layer.norms({"self_attn.k_norm": "attn_k_norm"}, size=kv_size)
+        layer.norms_across_heads()
 
     @classmethod
     def claims(cls, header: Header) -> bool:
@@ -45,9 +46,8 @@ class Olmo3(Olmo2):
             raise sliding.stated.error("rope_type", "but llama.cpp has plain RoPE in these layers")
         if sliding.theta != full.theta:
             raise sliding.stated.error("rope_theta", "but llama.cpp has one base for all layers")
-        window = config.count("sliding_window", config.context_length)
-        self.set_key("attention.sliding_window", window)
-        self.set_key("attention.sliding_window_pattern", self.full_attention_period())
+        if SLIDING in config.layer_types:
+            add_window(self, _USUAL_PERIOD)
 
     @classmethod
     def claims(cls, header: Header) -> bool:
@@ -56,11 +56,6 @@ class Olmo3(Olmo2):
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:
         values = super().restore(header)
-        key = "attention.sliding_window_pattern"
-        if header.is_array(key):
-            values["layer_types"] = [SLIDING if each else FULL for each in header.per_layer(key)]
-        else:
-            values["layer_types"] = periodic_layer_types(header.layers, header.count(key, 4))
         sliding = {"rope_type": "default", "rope_theta": values["rope_theta"]}
         values["rope_parameters"] = {SLIDING: sliding, FULL: pop_rope_parameters(values)}
-        return values | {"sliding_window": header.count("attention.sliding_window")}
+        return values | restore_window(header, _USUAL_PERIOD)

@@ -1,10 +1,8 @@
 """After llama.cpp's src/models/olmo2.cpp."""
 
-from dataclasses import replace
-
 from ggtools.families.common.runtime import Graph
 from ggtools.model.attention import Attention, Rope
-from ggtools.model.parts import Part, chain
+from ggtools.model.parts import Part
 
 
 class Olmo2(Graph):
@@ -24,15 +22,7 @@ class Olmo2(Graph):
         return rope
 
     def attention(self, name: str, layer: int) -> Attention:
-        kv_size = self.kv_heads[layer] * self.head_size(layer)
-        return replace(
-            super().attention(name, layer),
-            query_norm=self.norm(f"{name}.attn_q_norm"),
-            key_norm=self.norm(f"{name}.attn_k_norm", kv_size),
-        )
+        return self.with_norms_across_heads(name, super().attention(name, layer))
 
     def branches(self, name: str, layer: int) -> list[Part]:
-        return [
-            chain(self.mixer(name, layer), self.norm(f"{name}.post_attention_norm")),
-            chain(self.feed_forward(name, layer), self.norm(f"{name}.post_ffw_norm")),
-        ]
+        return self.post_normed_branches(name, layer)

@@ -26,9 +26,7 @@ class Phi3(Converter):
         layer.linear("self_attn.o_proj", "attn_output", (config.hidden_size, config.hidden_size))
 
     def add_feed_forward(self, layer: Layer) -> None:
-        size = self.config.intermediate_size
-        layer.linear("mlp.gate_up_proj", "ffn_up", (2 * size, self.config.hidden_size))
-        layer.linear("mlp.down_proj", "ffn_down", (self.config.hidden_size, size))
+        layer.fused_feed_forward()
 
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:

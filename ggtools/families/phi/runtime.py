@@ -1,7 +1,7 @@
 """After llama.cpp's src/models/phi3.cpp."""
 
 from ggtools.families.common.runtime import Graph
-from ggtools.model.parts import FeedForward, Part
+from ggtools.model.parts import Part
 
 
 class Phi3(Graph):
@@ -15,7 +15,4 @@ class Phi3(Graph):
         return None
 
     def feed_forward(self, name: str, layer: int) -> Part:
-        n_ff = self.n_ff(layer)
-        gate, up = self.linear(f"{name}.ffn_up", 2 * n_ff, self.n_embd).split(n_ff, n_ff)
-        down = self.linear(f"{name}.ffn_down", self.n_embd, n_ff)
-        return FeedForward(gate, up, down, self.activation)
+        return self.fused_dense(name, self.n_ff(layer))

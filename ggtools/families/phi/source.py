@@ -2,7 +2,7 @@
 
 from ggtools.families.common.source import Decoder
 from ggtools.model.attention import Projections
-from ggtools.model.parts import FeedForward
+from ggtools.model.parts import Part
 
 
 class Phi3(Decoder):
@@ -13,7 +13,6 @@ class Phi3(Decoder):
         query, key, value = fused.split(q_size, kv_size, kv_size)
         return query, key, value
 
-    def dense(self, name: str, size: int) -> FeedForward:
-        gate, up = self.linear(f"{name}.gate_up_proj", 2 * size, self.hidden_size).split(size, size)
-        down = self.linear(f"{name}.down_proj", self.hidden_size, size)
-        return FeedForward(gate, up, down, self.activation)
+    def feed_forward(self, name: str, layer: int) -> Part:
+        size = self.config.intermediate_size
+        return self.fused_dense(f"{name}.mlp.gate_up_proj", f"{name}.mlp.down_proj", size)

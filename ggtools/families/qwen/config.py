@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ggtools.source.config import FULL, SLIDING, Config, Wrapper, periodic_layer_types
+from ggtools.source.config import FULL, LINEAR, SLIDING, Config, Wrapper, periodic_layer_types
 from ggtools.source.settings import Settings
 from ggtools.source.tokenizer_classes import TokenizerClasses
 from ggtools.tensors import Tensor, transposed
-
-LINEAR = "linear_attention"
 
 _TOKENIZERS = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 _QWEN2_TOKENIZER = TokenizerClasses(default="Qwen2Tokenizer", heeded=_TOKENIZERS)
@@ -129,6 +127,21 @@ class Qwen35MoeConfig(Qwen35Config):
         "num_experts_per_tok": 8,
     }
     spellings = {"num_local_experts": "num_experts"}
+
+
+class Qwen3NextConfig(Qwen35MoeConfig):
+    model_type = "qwen3_next"
+    class_name = "Qwen3NextForCausalLM"
+    tokenizer_classes = _QWEN2_TOKENIZER
+    defaults = Qwen35MoeConfig.defaults | {
+        "vocab_size": 151936,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_local_experts": 512,
+        "num_experts_per_tok": 10,
+        "decoder_sparse_step": 1,
+        "norm_topk_prob": True,
+    }
 
 
 class Qwen35Wrapper(Wrapper):

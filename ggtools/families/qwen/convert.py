@@ -1,15 +1,15 @@
 """The Qwen families to GGUF and back."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ggtools.families.common.convert import Converter
 from ggtools.families.common.layer import RENAMED_PRE_NORMS, Layer
 from ggtools.families.common.rope import RopeSupport, pop_rope_parameters
-from ggtools.families.common.rules import PLUS_ONE, Axis, Transform, reorder
+from ggtools.families.common.rules import DECAY, PLUS_ONE, Axis, Share, Transform, reorder
+from ggtools.families.common.windows import full_attention_period
 from ggtools.families.qwen.config import (
-    LINEAR,
     Qwen2Config,
     Qwen3Config,
     Qwen3MoeConfig,
@@ -18,9 +18,8 @@ from ggtools.families.qwen.config import (
     rope_sections,
 )
 from ggtools.formats.header import Header
-from ggtools.quant.codec import Floats
-from ggtools.source.config import Config, periodic_layer_types
-from ggtools.tensors import Mapped, Reshaped, Tensor
+from ggtools.source.config import FULL, LINEAR, Config, periodic_layer_types
+from ggtools.tensors import Tensor
 
 _LINEAR_KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -29,6 +28,7 @@ _LINEAR_KEYS = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
 }
+_RECURRENT = "attention.recurrent_layers"
 _MOST_LINEAR_VALUES = 1 << 20
 
 
@@ -39,6 +39,14 @@ def _add_sections(converter: Converter) -> None:
 def _as_type(config: type[Config]) -> dict[str, Any]:
     """transformers cannot generate with these text models alone, but for text they equal others."""
     return {"model_type": config.model_type, "architectures": [config.class_name]}
+
+
+def _check_experts(converter: Converter, renormalizes: bool) -> None:
+    if not renormalizes:
+        raise converter.refusal("norm_topk_prob", "always renormalizes the experts' weights")
+    if converter.config.count("decoder_sparse_step") != 1:
+        raise converter.refusal("decoder_sparse_step", "has experts in every layer")
+    converter.forbid("mlp_only_layers")
 
 
 class Qwen2(Converter):
@@ -84,11 +92,7 @@ class Qwen3Moe(Qwen3):
 
     def check(self) -> None:
         super().check()
-        if not self.config.renormalizes:
-            raise self.refusal("norm_topk_prob", "always renormalizes the experts' weights")
-        if self.config.count("decoder_sparse_step") != 1:
-            raise self.refusal("decoder_sparse_step", "has experts in every layer")
-        self.forbid("mlp_only_layers")
+        _check_experts(self, self.config.renormalizes)
 
     def add_keys(self) -> None:
         super().add_keys()
@@ -158,14 +162,6 @@ class Qwen3VLMoe(Qwen3Moe, Qwen3VL):
         return super().restore(header) | _as_type(Qwen3MoeConfig)
 
 
-def _decay(log_rate: Floats) -> Floats:
-    return -np.exp(log_rate)
-
-
-def _log_rate(decay: Floats) -> Floats:
-    return np.log(-decay)
-
-
 def _add_delta_net(layer: Layer) -> None:
     """transformers groups value heads by key head; llama.cpp tiles them (conversion/qwen.py)."""
     config = layer.config
@@ -176,8 +172,7 @@ def _add_delta_net(layer: Layer) -> None:
     qk_size = 2 * key_heads * size
     v_size = heads * size
     channels = qk_size + v_size
-    kernel = channels, config.count("linear_conv_kernel_dim")
-    stored_kernel = channels, 1, kernel[1]
+    taps = config.count("linear_conv_kernel_dim")
 
     head_order = np.arange(heads).reshape(key_heads, -1).T.ravel()
     value_order = (head_order[:, None] * size + np.arange(size)).ravel()
@@ -185,16 +180,6 @@ def _add_delta_net(layer: Layer) -> None:
     by_value = reorder(value_order.tolist())
     by_column = reorder(value_order.tolist(), Axis.COLUMNS)
     by_channel = reorder([*range(qk_size), *(qk_size + value_order)])
-    convolution = Transform(
-        Axis.ROWS,
-        lambda tensor: by_channel.forward(Reshaped(tensor, kernel)),
-        lambda tensor: Reshaped(by_channel.backward(tensor), stored_kernel),
-    )
-    decay = Transform(
-        Axis.ROWS,
-        lambda tensor: by_head.forward(Mapped(tensor, _decay)),
-        lambda tensor: Mapped(by_head.backward(tensor), _log_rate),
-    )
 
     layer.linear("linear_attn.in_proj_qkv", "attn_qkv", (channels, hidden_size), by_channel)
     layer.linear("linear_attn.in_proj_z", "attn_gate", (v_size, hidden_size), by_value)
@@ -202,9 +187,34 @@ def _add_delta_net(layer: Layer) -> None:
     layer.linear("linear_attn.in_proj_b", "ssm_beta", (heads, hidden_size), by_head)
     layer.norms({"linear_attn.norm": "ssm_norm"}, size=size)
     layer.linear("linear_attn.out_proj", "ssm_out", (hidden_size, v_size), by_column)
-    layer.add("linear_attn.A_log", "ssm_a", (heads,), decay)
+    layer.add("linear_attn.A_log", "ssm_a", (heads,), DECAY.then(by_head))
     layer.add("linear_attn.dt_bias", "ssm_dt.bias", (heads,), by_head)
-    layer.add("linear_attn.conv1d.weight", "ssm_conv1d.weight", kernel, convolution, stored_kernel)
+    layer.convolution("linear_attn.conv1d", "ssm_conv1d", channels, taps, by_channel)
+
+
+def _add_fused_delta_net(layer: Layer) -> None:
+    """The source holds, for each key head: its query, its key, its values and their gates."""
+    config = layer.config
+    hidden_size = config.hidden_size
+    size = config.count("linear_key_head_dim")
+    key_heads = config.count("linear_num_key_heads")
+    heads = config.count("linear_num_value_heads")
+    channels = (2 * key_heads + heads) * size
+    taps = config.count("linear_conv_kernel_dim")
+
+    rows = np.arange(channels + heads * size).reshape(key_heads, -1)
+    *mixed, gates = np.split(rows, np.cumsum([size, size, heads // key_heads * size]), axis=1)
+    shares = (
+        Share("attn_qkv.weight", np.concatenate(mixed, axis=None).tolist()),
+        Share("attn_gate.weight", gates.ravel().tolist()),
+    )
+    layer.split("linear_attn.in_proj_qkvz.weight", (rows.size, hidden_size), shares)
+    layer.linear("linear_attn.in_proj_ba", "ssm_ba", (2 * heads, hidden_size))
+    layer.norms({"linear_attn.norm": "ssm_norm"}, size=size)
+    layer.linear("linear_attn.out_proj", "ssm_out", (hidden_size, heads * size))
+    layer.add("linear_attn.A_log", "ssm_a", (heads,), DECAY)
+    layer.add("linear_attn.dt_bias", "ssm_dt.bias", (heads,))
+    layer.convolution("linear_attn.conv1d", "ssm_conv1d", channels, taps)
 
 
 class Qwen35(Qwen3):
@@ -214,6 +224,7 @@ class Qwen35(Qwen3):
     rerank_template = ""
     norm_transform = PLUS_ONE
     rope = RopeSupport(partial=True)
+    has_sections: ClassVar[bool] = True
 
     def _inner_size(self) -> int:
         count = self.config.count
@@ -230,8 +241,14 @@ class Qwen35(Qwen3):
 
     def add_keys(self) -> None:
         super().add_keys()
-        _add_sections(self)
-        self.set_key("full_attention_interval", self.full_attention_period())
+        if self.has_sections:
+            _add_sections(self)
+        types = self.config.layer_types
+        if period := full_attention_period(types):
+            self.set_key("full_attention_interval", period)
+        else:
+            self.set_key(_RECURRENT, [kind == LINEAR for kind in types])
+            self.need_recent_runtime("its irregular pattern of layers")
         self.set_key("ssm.inner_size", self._inner_size())
         for setting, key in _LINEAR_KEYS.items():
             self.set_key(key, self.config.count(setting))
@@ -239,9 +256,12 @@ class Qwen35(Qwen3):
     def add_norms(self, layer: Layer) -> None:
         layer.norms(RENAMED_PRE_NORMS, PLUS_ONE)
 
+    def add_delta_net(self, layer: Layer) -> None:
+        _add_delta_net(layer)
+
     def add_mixer(self, layer: Layer) -> None:
         if self.config.layer_types[layer.index] == LINEAR:
-            _add_delta_net(layer)
+            self.add_delta_net(layer)
         else:
             layer.attention(gated=True)
             layer.head_norms(PLUS_ONE)
@@ -253,12 +273,16 @@ class Qwen35(Qwen3):
     @classmethod
     def restore(cls, header: Header) -> dict[str, Any]:
         values = super().restore(header) | cls.restore_experts(header)
-        values["rope_parameters"] = pop_rope_parameters(values) | {
-            "partial_rotary_factor": values.setdefault("partial_rotary_factor", 1.0),
-            "mrope_section": header.items("rope.dimension_sections")[:3],
-        }
+        values["rope_parameters"] = pop_rope_parameters(values)
+        values["rope_parameters"]["partial_rotary_factor"] = values["partial_rotary_factor"]
+        if cls.has_sections:
+            values["rope_parameters"]["mrope_section"] = header.items("rope.dimension_sections")[:3]
         interval = header.count("full_attention_interval", 4)
         values["layer_types"] = periodic_layer_types(header.layers, interval, LINEAR)
+        if _RECURRENT in header:
+            values["layer_types"] = [
+                LINEAR if each else FULL for each in header.per_layer(_RECURRENT)
+            ]
         return values | {setting: header.count(key) for setting, key in _LINEAR_KEYS.items()}
 
 
@@ -293,3 +317,16 @@ class Qwen35Moe(Qwen35):
             "moe_intermediate_size": header.per_layer("expert_feed_forward_length")[0],
             "shared_expert_intermediate_size": header.count("expert_shared_feed_forward_length"),
         }
+
+
+class Qwen3Next(Qwen35Moe):
+    model_type = "qwen3_next"
+    architecture = "qwen3next"
+    has_sections = False
+
+    def check(self) -> None:
+        super().check()
+        _check_experts(self, self.config.flag("norm_topk_prob"))
+
+    def add_delta_net(self, layer: Layer) -> None:
+        _add_fused_delta_net(layer)

@@ -1,6 +1,9 @@
 """After qwen*.cpp in llama.cpp's src/models/."""
 
 from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
 
 from ggtools.families.common.runtime import Graph
 from ggtools.model.attention import Attention, Projections
@@ -75,13 +78,16 @@ class Qwen35(Qwen3):
     loads_classifier = False
     feed_forward_norm = "post_attention_norm"
     loads_draft_layers = True
+    has_sections: ClassVar[bool] = True
+    tiles_heads: ClassVar[bool] = True
 
     def projections(self, name: str, layer: int, q_size: int, kv_size: int) -> Projections:
         """Each head's query is followed by its gate."""
         return super().projections(name, layer, 2 * q_size, kv_size)
 
     def attention(self, name: str, layer: int) -> Attention:
-        self.expect(_SECTIONS, _turns_every_pair(_sections(self), self.rotated_pairs(layer)))
+        if self.has_sections:
+            self.expect(_SECTIONS, _turns_every_pair(_sections(self), self.rotated_pairs(layer)))
         attention = super().attention(name, layer)
         query, gate = attention.query.unzip(self.head_size(layer))
         return replace(attention, query=query, gate=gate)
@@ -93,6 +99,12 @@ class Qwen35(Qwen3):
             return both.split(*heights.values())
         return [self.linear(f"{name}.{own}", rows, self.n_embd) for own, rows in heights.items()]
 
+    def delta_inputs(self, name: str, channels: int, inner: int, heads: int) -> list[Linear]:
+        return [
+            *self._pair(name, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": inner}),
+            *self._pair(name, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
+        ]
+
     def delta_net(self, name: str, layer: int) -> DeltaNet:
         size = self.header.positive("ssm.state_size")
         key_heads = self.header.positive("ssm.group_count")
@@ -102,8 +114,7 @@ class Qwen35(Qwen3):
         if inner != heads * size or heads % key_heads:
             raise self.header.error("ssm.inner_size", "does not fit the other ssm keys")
         channels = 2 * key_heads * size + inner
-        mixed, gate = self._pair(name, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": inner})
-        beta, alpha = self._pair(name, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+        mixed, gate, beta, alpha = self.delta_inputs(name, channels, inner, heads)
         return DeltaNet(
             layer=layer,
             mixed=mixed,
@@ -118,7 +129,7 @@ class Qwen35(Qwen3):
             key_head_count=key_heads,
             value_head_count=heads,
             head_size=size,
-            tiled_heads=True,
+            tiled_heads=self.tiles_heads,
         )
 
     def is_recurrent(self, layer: int) -> bool:
@@ -140,3 +151,29 @@ class Qwen35Moe(Qwen35):
         shared = self.dense(name, n_ff, "_shexp")
         gate = self.linear(f"{name}.ffn_gate_inp_shexp", 1, self.n_embd)
         return Sum(self.experts(name, layer, self.n_ff_exp(layer)), Gated(shared, gate))
+
+
+class Qwen3Next(Qwen35Moe):
+    architecture = "qwen3next"
+    has_sections = False
+    tiles_heads = False
+
+    def _mixed_and_gate(self, name: str, channels: int, inner: int, size: int) -> list[Linear]:
+        """The first files kept them in one tensor, grouped by key head."""
+        if f"{name}.ssm_in.weight" not in self:
+            heights = {"attn_qkv": channels, "attn_gate": inner}
+            return [self.linear(f"{name}.{own}", n, self.n_embd) for own, n in heights.items()]
+        fused = self.linear(f"{name}.ssm_in", channels + inner, self.n_embd)
+        groups = self.header.count("ssm.group_count")
+        rows = np.arange(channels + inner).reshape(groups, -1)
+        *mixed, gate = np.split(rows, [size, 2 * size, channels // groups], axis=1)
+        orders = np.concatenate(mixed, axis=None), gate.ravel()
+        return [fused.selected(rows.size, order.tolist()) for order in orders]
+
+    def delta_inputs(self, name: str, channels: int, inner: int, heads: int) -> list[Linear]:
+        both = self.linear(f"{name}.ssm_ba", 2 * heads, self.n_embd)
+        per_key_head = heads // self.header.count("ssm.group_count")
+        return [
+            *self._mixed_and_gate(name, channels, inner, inner // heads),
+            *both.unzip(per_key_head),
+        ]

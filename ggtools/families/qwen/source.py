@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ggtools.families.common.source import Decoder
-from ggtools.families.qwen.config import LINEAR, Qwen3MoeConfig, Qwen3VLMoeConfig
+from ggtools.families.qwen.config import Qwen3MoeConfig, Qwen3VLMoeConfig
 from ggtools.model.attention import Attention, Projections
 from ggtools.model.delta_net import DeltaNet
-from ggtools.model.parts import Gated, Norm, Part, Sum
-from ggtools.tensors import Mapped, Reshaped, Tensor
+from ggtools.model.experts import Experts
+from ggtools.model.parts import FeedForward, Gated, Linear, Norm, Part, Sum
+from ggtools.source.config import LINEAR
+from ggtools.tensors import Tensor
 
 
 class Qwen2(Decoder):
@@ -69,6 +71,11 @@ class Qwen35(Qwen3):
         query, gate = attention.query.unzip(attention.head_size)
         return replace(attention, query=query, gate=gate)
 
+    def delta_inputs(self, name: str, channels: int, inner: int, heads: int) -> list[Linear]:
+        """Queries, keys and values in one; the gate; the strength; the step."""
+        heights = {"qkv": channels, "z": inner, "b": heads, "a": heads}
+        return [self.linear(f"{name}.in_proj_{n}", h, self.hidden_size) for n, h in heights.items()]
+
     def delta_net(self, name: str, layer: int) -> DeltaNet:
         config = self.config
         size = config.count("linear_value_head_dim")
@@ -76,17 +83,16 @@ class Qwen35(Qwen3):
         heads = config.count("linear_num_value_heads")
         taps = config.count("linear_conv_kernel_dim")
         channels = (2 * key_heads + heads) * size
-        kernel = self.weight(f"{name}.conv1d.weight", channels, 1, taps)
-        log_rate = self.weight(f"{name}.A_log", heads)
+        mixed, gate, strength, step = self.delta_inputs(name, channels, heads * size, heads)
         return DeltaNet(
             layer=layer,
-            mixed=self.linear(f"{name}.in_proj_qkv", channels, self.hidden_size),
-            convolution=replace(kernel, tensor=Reshaped(kernel.tensor, (channels, taps))),
-            gate=self.linear(f"{name}.in_proj_z", heads * size, self.hidden_size),
-            step=self.linear(f"{name}.in_proj_a", heads, self.hidden_size),
+            mixed=mixed,
+            convolution=self.kernel(f"{name}.conv1d", channels, taps),
+            gate=gate,
+            step=step,
             step_bias=self.weight(f"{name}.dt_bias", heads),
-            decay=replace(log_rate, tensor=Mapped(log_rate.tensor, lambda a: -np.exp(a))),
-            strength=self.linear(f"{name}.in_proj_b", heads, self.hidden_size),
+            decay=self.decay(name, heads),
+            strength=strength,
             # Alone among the model's norms, this one has no offset.
             norm=Norm(size, config.epsilon, self.weight(f"{name}.norm.weight", size)),
             output=self.linear(f"{name}.out_proj", self.hidden_size, heads * size),
@@ -112,3 +118,26 @@ class Qwen35Moe(Qwen35):
         shared = self.dense(f"{name}.shared_expert", shared_size)
         gate = self.linear(f"{name}.shared_expert_gate", 1, self.hidden_size)
         return Sum(self.experts(name, stack), Gated(shared, gate))
+
+
+class Qwen3Next(Qwen35Moe):
+    model_type = "qwen3_next"
+
+    def delta_inputs(self, name: str, channels: int, inner: int, heads: int) -> list[Linear]:
+        """Both projections are grouped by key head (fix_query_key_value_ordering)."""
+        key_heads = self.config.count("linear_num_key_heads")
+        size = inner // heads
+        fused = self.linear(f"{name}.in_proj_qkvz", channels + inner, self.hidden_size)
+        rows = np.arange(channels + inner).reshape(key_heads, -1)
+        gates = 2 * size + inner // key_heads
+        mixed = rows[:, :size], rows[:, size : 2 * size], rows[:, 2 * size : gates]
+        return [
+            fused.selected(rows.size, np.concatenate(mixed, axis=None).tolist()),
+            fused.selected(rows.size, rows[:, gates:].ravel().tolist()),
+            *self.linear(f"{name}.in_proj_ba", 2 * heads, self.hidden_size).unzip(
+                heads // key_heads
+            ),
+        ]
+
+    def experts(self, name: str, stack: FeedForward, router: str = "gate") -> Experts:
+        return replace(super().experts(name, stack), renormalize=self.config.flag("norm_topk_prob"))

@@ -12,6 +12,8 @@ from ggtools.source.adapters.low_rank import Update
 from ggtools.tensors import Shape, Tensor
 
 GATE_UP = "gate_up_proj"
+UP = "up_proj"
+"""In place of GATE_UP, for experts without a gate."""
 DOWN = "down_proj"
 _SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
@@ -47,19 +49,21 @@ class Experts:
         self._module = module
         self._fused = {
             role: name
-            for role in (GATE_UP, DOWN)
+            for role in (GATE_UP, UP, DOWN)
             for name in (f"{module}.{role}", f"{module}.{role}.weight")
             if name in base and len(base[name].shape) == 3
         }
         self._spelling: tuple[str, ...] = next(
             (s for s in _SPELLINGS if self._name(0, s[2]) in base), ()
         )
+        has_gate = GATE_UP in self._fused or any(self._name(0, s[0]) in base for s in _SPELLINGS)
+        self.roles = (GATE_UP if has_gate else UP, DOWN)
         self.is_transposed = False
         """Whether they are stored as (experts, inputs, outputs)."""
         # In transformers, only the experts that have biases alternate their gate and up rows.
         self._is_interleaved = f"{module}.{GATE_UP}_bias" in base
         if len(self._fused) == 2:
-            gate_up, down = (base[self._fused[role]].shape for role in (GATE_UP, DOWN))
+            gate_up, down = (base[self._fused[role]].shape for role in self.roles)
             self.is_transposed = gate_up == (down[0], down[2], 2 * down[1])
             count, width, size = down
             if self.is_transposed:
@@ -73,6 +77,7 @@ class Experts:
             raise GGToolsError(f"the adapter's {module} matches no weight of the base model")
         self.shapes: dict[str, Shape] = {
             GATE_UP: (count, 2 * size, width),
+            UP: (count, size, width),
             DOWN: (count, width, size),
         }
 
@@ -90,13 +95,13 @@ class Experts:
         }
 
     def place(self, role: str, update: Update) -> dict[str, Update]:
-        """The update of GATE_UP or DOWN, by the names of the weights that it changes."""
+        """The update of one of `roles`, by the names of the weights that it changes."""
         if len(self._fused) == 2:
             return {self._fused[role]: replace(update, is_transposed=self.is_transposed)}
         gate, up, down = self._spelling
         height = self.shapes[role][1]
-        if role == DOWN:
-            return self._apart(update, down, range(height))
+        if role != GATE_UP:
+            return self._apart(update, down if role == DOWN else up, range(height))
         gates = self._apart(update, gate, range(height // 2))
         return gates | self._apart(update, up, range(height // 2, height))
 

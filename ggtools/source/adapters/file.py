@@ -15,8 +15,17 @@ EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 
 
-def is_adaptable(name: str) -> bool:
+_ALWAYS_PLAIN = ("attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_k_b", "attn_v_b", "ffn_latent")
+"""Multiplied by ggml_mul_mat, and not by build_lora_mm."""
+
+
+def is_adaptable(name: str, weights: Container[str]) -> bool:
     """llama.cpp loads an adapter for any other weight, and never applies it."""
+    has_latent_attention = "blk.0.attn_kv_a_mqa.weight" in weights
+    if has_latent_attention and (name == HEAD or name.endswith(".attn_q.weight")):
+        return False
+    if any(part in name for part in _ALWAYS_PLAIN):
+        return False
     return name in (EMBEDDING, HEAD) or (name.startswith("blk.") and name.endswith(".weight"))
 
 
@@ -96,7 +105,7 @@ def read_changes(adapter: Checkpoint, base: Checkpoint, notes: list[str]) -> Cha
         for part, rows in parts.items():
             update = Update(rows, right, scale)
             _check_fit(part, update, base)
-            if is_adaptable(part):
+            if is_adaptable(part, shapes):
                 changes.updates[part] = update
     return changes
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggtools.errors import GGToolsError
 from ggtools.quant.codec import Rows
-from ggtools.source.adapters.experts import DOWN, GATE_UP, Experts
+from ggtools.source.adapters.experts import Experts
 from ggtools.source.adapters.low_rank import Update
 from ggtools.source.adapters.peft_settings import rank_of, scale_of, targets_parameter
 from ggtools.source.settings import Settings
@@ -71,12 +71,12 @@ def updates_of_experts(
 
     PEFT wraps the module once for each parameter, in the module's order, so the first is deepest.
     """
-    roles = [role for role in (GATE_UP, DOWN) if targets_parameter(settings, f"{module}.{role}")]
+    roles = [role for role in experts.roles if targets_parameter(settings, f"{module}.{role}")]
     if sorted(wrappers) != list(range(len(roles))):
         raise settings.error(
             "target_parameters",
             f"which does not account for the adapter's tensors for {module}. Only the experts' "
-            f"{GATE_UP} and {DOWN} can be merged",
+            f"{' and '.join(experts.roles)} can be merged",
         )
     updates: dict[str, Update] = {}
     for depth, role in enumerate(reversed(roles)):

@@ -1,8 +1,4 @@
-"""Gradients through the forward pass's parts, to learn which outputs the predictions depend on.
-
-`back(part, x, g, run)` turns the gradient g at a part's output into that at its input x. They
-only rank tensors by sensitivity, so small paths (routers, gates, a recurrence) are approximated.
-"""
+"""Going backward through the parts that treat each token alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,13 +6,11 @@ from functools import singledispatch
 
 import numpy as np
 
-from ggtools.model.attention import Attention
-from ggtools.model.delta_net import DeltaNet
+from ggtools.model.experts import Experts
 from ggtools.model.network import LayerInput, LayerInputs
 from ggtools.model.parts import (
     ACTIVATIONS,
     Chain,
-    Experts,
     FeedForward,
     Gated,
     Linear,
@@ -26,7 +20,6 @@ from ggtools.model.parts import (
     Scale,
     Sum,
     sigmoid,
-    silu,
 )
 from ggtools.model.pooling import Activation, PooledHead
 from ggtools.model.run import Run, Weight
@@ -59,7 +52,7 @@ def back(part: Part, x: Floats, g: Floats, run: Tracing) -> Floats:
     raise NotImplementedError(type(part).__name__)
 
 
-def _slope(function: Callable[[Floats], Floats], x: Floats) -> Floats:
+def slope(function: Callable[[Floats], Floats], x: Floats) -> Floats:
     return (function(x + _STEP) - function(x - _STEP)) / (2 * _STEP)
 
 
@@ -84,9 +77,8 @@ def _(part: Linear, x: Floats, g: Floats, run: Tracing) -> Floats:
 @back.register
 def _(part: Norm, x: Floats, g: Floats, run: Tracing) -> Floats:
     rows = x.reshape(-1, part.size)
-    g = g.reshape(-1, part.size)
+    g = part.weighted(g.copy()).reshape(-1, part.size)
     rows = rows - rows.mean(axis=1, keepdims=True) if part.centered else rows
-    g = g * part.weight.tensor.array() if part.weight else g
     variance = np.square(rows).mean(axis=1, keepdims=True) + part.norm_epsilon
     g = (g - rows * ((g * rows).mean(axis=1, keepdims=True) / variance)) / np.sqrt(variance)
     return np.asarray(g - g.mean(axis=1, keepdims=True) if part.centered else g).reshape(x.shape)
@@ -99,7 +91,7 @@ def _(part: Scale, x: Floats, g: Floats, run: Tracing) -> Floats:
 
 @back.register
 def _(part: Activation, x: Floats, g: Floats, run: Tracing) -> Floats:
-    return g * _slope(lambda values: part(values, run), x)
+    return g * slope(lambda values: part(values, run), x)
 
 
 @back.register
@@ -143,21 +135,21 @@ def _(part: FeedForward, x: Floats, g: Floats, run: Tracing) -> Floats:
     up = part.up(x, run)
     gate = part.gate(x, run) if part.gate else None
     g = back(part.down, part.combine(gate, up), g, run)
-    total = back(part.up, x, g * _slope(lambda u: part.combine(gate, u), up), run)
+    total = back(part.up, x, g * slope(lambda u: part.combine(gate, u), up), run)
     if part.gate and gate is not None:
-        total += back(part.gate, x, g * _slope(lambda v: part.combine(v, up), gate), run)
+        total += back(part.gate, x, g * slope(lambda v: part.combine(v, up), gate), run)
     return total
 
 
 @back.register
 def _(part: Experts, x: Floats, g: Floats, run: Tracing) -> Floats:
     flat = x.reshape(-1, x.shape[-1])
-    g = g.reshape(-1, x.shape[-1])
-    seen = part.input_norm(flat, run) if part.input_norm else flat
+    g = g.reshape(-1, g.shape[-1])
+    seen = part.input_step(flat, run) if part.input_step else flat
     total = np.zeros_like(g)
     for expert, tokens, shares in part.route(flat, run):
         total[tokens] += back(part.expert(expert), seen[tokens], g[tokens] * shares, run)
-    return (back(part.input_norm, flat, total, run) if part.input_norm else total).reshape(x.shape)
+    return (back(part.input_step, flat, total, run) if part.input_step else total).reshape(x.shape)
 
 
 @back.register
@@ -166,73 +158,4 @@ def _(part: LayerInput, x: Floats, g: Floats, run: Tracing) -> Floats:
     gate = part.gate(x, run)
     activation = ACTIVATIONS[part.activation]
     g = back(part.projection, activation(gate) * own, g, run)
-    return back(part.gate, x, g * own * _slope(activation, gate), run)
-
-
-@back.register
-def _(part: Attention, x: Floats, g: Floats, run: Tracing) -> Floats:
-    queries, (keys, values) = part.queries(x, run), part.keys_and_values(x, run)
-    mixed = part.mix(queries, keys, values, run)
-    opening = sigmoid(part.gate(x, run)) if part.gate else np.float32(1)
-    g = back(part.output, mixed * opening, g, run)
-    total = (
-        back(part.gate, x, g * mixed * opening * (1 - opening), run)
-        if part.gate
-        else np.zeros_like(x)
-    )
-    g = (g * opening).reshape(queries.shape)
-    to_queries = np.empty_like(queries)
-    to_keys = np.empty_like(keys)
-    to_values = np.empty_like(values)
-
-    def one(s: int) -> None:
-        # Axes: KV head, query head within it, position, and then position or size.
-        shares = part.shares(queries[s], keys[s], run.positions)
-        q = queries[s].transpose(1, 2, 0, 3)
-        wanted = g[s].transpose(1, 2, 0, 3)
-        k = keys[s].swapaxes(0, 1)[:, None]
-        v = values[s].swapaxes(0, 1)[:, None]
-        scores = wanted @ v.swapaxes(2, 3)
-        scores -= np.vecdot(scores, shares)[..., None]
-        scores *= shares
-        to_queries[s] = (scores @ k).transpose(2, 0, 1, 3)
-        to_keys[s] = (scores.swapaxes(2, 3) @ q).sum(axis=1).swapaxes(0, 1)
-        to_values[s] = (shares.swapaxes(2, 3) @ wanted).sum(axis=1).swapaxes(0, 1)
-
-    for_each(one, range(len(x)), run.threads)
-
-    def through(linear: Linear, norm: Norm | None, heads: Floats, rotated: bool) -> Floats:
-        heads = heads.reshape(*x.shape[:2], -1, part.head_size)
-        flat = (part.rotate(heads, run, -1) if rotated else heads).reshape(*x.shape[:2], -1)
-        flat = back(norm, linear(x, run), flat, run) if norm else flat
-        if rotated and (part.value or linear is part.query):
-            run.on_heads(linear.weight, flat.reshape(-1, *heads.shape[2:]))
-        return back(linear, x, flat, run)
-
-    total += through(part.query, part.query_norm, to_queries * part.attention_scale, True)
-    if part.kv_source_layer is not None:
-        # Layers that share keys and values pass their gradients down.
-        later = run.shared.pop(("gradient", part.kv_source_layer), (0, 0))
-        to_keys = to_keys + later[0]
-        to_values = to_values + later[1]
-        if part.key is None:
-            run.shared["gradient", part.kv_source_layer] = to_keys, to_values
-    if part.key:
-        total += through(part.key, part.key_norm, to_keys, True)
-        total += through(part.value or part.key, part.value_norm, to_values, False)
-    return total
-
-
-@back.register
-def _(part: DeltaNet, x: Floats, g: Floats, run: Tracing) -> Floats:
-    """As if each position read back only its own value, and queries and keys mattered as much."""
-    mixed = part.mixed(x, run)
-    gate = part.gate(x, run)
-    recalled = part.recall(x, run)
-    g = back(part.output, recalled * silu(gate), g, run)
-    values = slice(-recalled.shape[-1], None)
-    to_mixed = np.zeros_like(mixed)
-    to_mixed[..., values] = back(part.norm, mixed[..., values], g * silu(gate), run) * 2**0.5
-    return back(part.mixed, x, to_mixed, run) + back(
-        part.gate, x, g * recalled * _slope(silu, gate), run
-    )
+    return back(part.gate, x, g * own * slope(activation, gate), run)

@@ -1,0 +1,1 @@
+"""LFM: short convolutions in most layers, and attention in the rest."""

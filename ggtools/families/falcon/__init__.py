@@ -1,0 +1,1 @@
+"""Falcon-H1: Mamba-2 and attention side by side in every layer, and many multipliers."""

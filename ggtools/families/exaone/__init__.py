@@ -1,0 +1,1 @@
+"""EXAONE 4: norms after each branch and on each head."""

@@ -1,0 +1,1 @@
+"""MiniMax-M2: experts behind a sigmoid router, and norms across all heads."""

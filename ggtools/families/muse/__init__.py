@@ -1,0 +1,1 @@
+"""Muse Glimmer: four norms to a layer, gated attention, and RoPE only in sliding layers."""

@@ -1,0 +1,1 @@
+"""GPT-NeoX and Pythia: LayerNorm, biases, and RoPE on a part of each head."""

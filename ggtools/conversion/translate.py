@@ -86,8 +86,8 @@ def _config_or_suggestion(
         if not (fitting := fitting_families(name)):
             raise
         raise GGToolsError(
-            f"{error}. Its tensors fit {listing(fitting, 3)}: if it is only a renamed copy, pass "
-            f"--family {fitting[0]}"
+            f"{error.finding}. Its tensors fit {listing(fitting, 3)}: if it is only a renamed "
+            f"copy, pass --family {fitting[0]}"
         ) from None
 
 

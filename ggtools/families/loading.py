@@ -1,10 +1,11 @@
 """Tells a model's family from its config.json, and opens the model as one of that family."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
 from ggtools import families
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
 from ggtools.formats.folder import Folder
 from ggtools.source import purpose, trained
@@ -15,6 +16,13 @@ from ggtools.source.settings import Settings
 
 class UnknownFamilyError(GGToolsError):
     """config.json names a model_type that no lineage has."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(
+            f"{finding}. If llama.cpp runs it, ggtools can quantize the GGUF file that "
+            "convert_hf_to_gguf.py makes of it"
+        )
+        self.finding = finding
 
 
 def config_classes() -> dict[str, type[Config]]:
@@ -57,14 +65,20 @@ def _type_of_listed_class(settings: Settings) -> str:
     return next((each.model_type for each in known if class_stem(each.class_name) == stem), "")
 
 
+def _unsupported(settings: Settings) -> str:
+    """Says what the model is."""
+    classes = settings.items("architectures", str)
+    kind = "an encoder-decoder model" if settings.flag("is_encoder_decoder") else "a family"
+    named = f" ({classes[0][:80]})" if classes else ""
+    return str(settings.error("model_type", f"{kind}{named} that ggtools cannot convert"))
+
+
 def _stated_family(settings: Settings, default: str = "") -> type[Config] | type[Wrapper]:
     if not settings.has("model_type"):
         default = default or _type_of_listed_class(settings)
     found = _find(settings.word("model_type", default), settings)
     if found is None:
-        known = ", ".join(config_classes())
-        error = settings.error("model_type", f"which is not supported. Known: {known}")
-        raise UnknownFamilyError(str(error))
+        raise UnknownFamilyError(_unsupported(settings))
     return found
 
 
@@ -86,7 +100,8 @@ def _assumed(outer: Settings, family: str) -> Config:
     """Whatever config.json calls the model, and its text model."""
     found = _find(family.strip().lower(), outer)
     if found is None:
-        raise GGToolsError(f"unknown family {family!r}; choose from {', '.join(config_classes())}")
+        nearest = listing(difflib.get_close_matches(family.lower(), model_types(), cutoff=0))
+        raise GGToolsError(f"unknown family {family!r}; the nearest names are {nearest}")
     if issubclass(found, Config):
         if outer.has("text_config"):
             raise outer.error("text_config", f"so --family needs a multimodal type, not {family}")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +15,12 @@ from ggtools.calibration.gradients import Tracing, back
 from ggtools.dtypes import DTYPES, F32
 from ggtools.files import LocalFile
 from ggtools.formats import imatrix
-from ggtools.model.run import Run, computing
+from ggtools.model.parts import Linear
+from ggtools.model.run import Run, Weight, computing
 from ggtools.quant.codec import Guidance, encode
 from ggtools.quant.layouts import LAYOUTS
 from ggtools.runnable import open_runnable
+from ggtools.tensors import InMemory
 from tests.support import oracles
 from tests.support.families import CASES
 from tests.support.files import assert_refused, cli, set_value
@@ -61,6 +64,11 @@ def test_feedback_lowers_the_error_on_unseen_inputs(dtype):
         "olmo2",
         "granite",
         "phi3-longrope-partial",
+        "lfm2",
+        "deepseek-v3",
+        "glm4-moe-lite",
+        "muse-glimmer",
+        "gpt-neox",
     ],
 )
 def test_gradients_match_finite_differences(tiny, case):
@@ -75,6 +83,21 @@ def test_gradients_match_finite_differences(tiny, case):
             assert np.vdot(gradient, step) == pytest.approx(
                 change, abs=3e-5 * float(np.linalg.norm(gradient))
             )
+
+
+def test_mambas_gradient_is_exact_but_for_its_keys_queries_and_steps(tiny):
+    """With those held still, over more positions than one run of the scan."""
+    mamba = open_runnable(tiny("nemotron-h")).model.layers[0].steps[0].branch.steps[1]
+    rows = mamba.projection.weight.tensor.array().copy()
+    rows[2 * 256 :, :128] = 0
+    mamba = replace(mamba, projection=Linear(Weight("in", InMemory.of(rows))))
+    ids = np.zeros((2, 80), int)
+    x, g, step = np.random.default_rng(0).normal(size=(3, 2, 80, 256)).astype("f4")
+    step[..., 128:] = 0
+    step *= 3e-3
+    with computing():
+        change = np.vdot(g, mamba(x + step, Run(ids, 1)) - mamba(x - step, Run(ids, 1))) / 2
+        assert np.vdot(back(mamba, x, g, Tracing(ids, 1)), step) == pytest.approx(change, rel=1e-2)
 
 
 def test_allocation_is_the_best_of_all_choices():

@@ -13,8 +13,19 @@ from tests.support.families import CASES, save_model
 
 TEXT = "The river rises in 1066, and they'll say: def f(x): return x * 2. It is not the end"
 ARCHITECTURES = [
-    case for case in CASES if not case.startswith(("llama-", "phi3-")) and case != "mistral"
+    case
+    for case in CASES
+    if not case.startswith(("llama-", "phi3-"))
+    and case not in ("mistral", "ministral", "granite-moe", "glm4-moe-lite")
 ]
+_SOURCE_FILES = {
+    "gpt-oss": "openai-moe",
+    "glm4moe": "glm4-moe",
+    "granitemoe": "granite-moe",
+    "granitehybrid": "granite-hybrid",
+    "nemotron_h": "nemotron-h",
+    "nemotron_h_moe": "nemotron-h",
+}
 _SMALL = {"hidden_size": 64, "intermediate_size": 64}
 _UNKNOWN_TYPE = np.int16(1), np.array([1], np.int16)
 """No key has either, so llama.cpp names each key that it reads, as a scalar or as an array."""
@@ -31,7 +42,7 @@ def llama_cpp_keys(architecture, every):
     )
     assert len(names) > 300
     if not every:
-        stem = architecture.replace("gpt-oss", "openai-moe")
+        stem = _SOURCE_FILES.get(architecture, architecture)
         own = set(re.findall(r"LLM_KV_\w+", (folder / "models" / f"{stem}.cpp").read_text("utf-8")))
         names = {k: name for k, name in names.items() if k in own or re.search("_SWA|WINDOW", k)}
     apart = ("tokenizer.", "general.sampling.", "general.architecture", "general.align", "split.")

@@ -22,6 +22,20 @@ _QK = {"target_modules": ["q_proj", "k_proj"]}
 _EXPERTS = _QK | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ADAPTERS = {
     **{case: (case, _ALL) for case in ("llama", "granite", "smollm3", "ministral3", "phi3")},
+    **{case: (case, _ALL) for case in ("lfm2", "lfm3", "glm4", "cohere2", "exaone4", "gpt-neox")},
+    **{case: (case, _EXPERTS) for case in ("lfm2-moe", "glm4-moe", "granite-moe", "minimax-m2")},
+    "qwen3-next": ("qwen3-next", _ALL),
+    "granite-hybrid": ("granite-hybrid", {"target_modules": ["in_proj", "input_linear", "q_proj"]}),
+    "falcon-h1": ("falcon-h1", {"target_modules": ["in_proj", "k_proj", "gate_proj", "o_proj"]}),
+    "muse-glimmer": ("muse-glimmer", {"target_modules": ["q_proj", "gate_proj"]}),
+    "nemotron-h-moe": (
+        "nemotron-h-moe",
+        {
+            "target_modules": ["in_proj"],
+            "target_parameters": ["experts.up_proj", "experts.down_proj"],
+        },
+    ),
+    "deepseek-v3": ("deepseek-v3", _EXPERTS | {"target_modules": ["o_proj"]}),
     "qwen3.5": ("qwen3.5", _ALL),
     "gpt2": ("gpt2", _ALL | {"fan_in_fan_out": True}),
     "qwen3-moe": ("qwen3-moe", _ALL),
@@ -67,6 +81,24 @@ def test_llama_cpp_gives_pefts_logits(tiny, tmp_path, out, logits_with, kind):
     merged = tmp_path / "merged.gguf"
     ggtools.convert(tiny(case), merged, lora=out, verify=True)
     assert_close(oracles.llama_logits(merged, TEXT)[1], logits, limit)
+
+
+@pytest.mark.parametrize(
+    ("case", "module"),
+    [
+        ("deepseek-v3", "q_b_proj"),
+        ("deepseek-v3", "kv_b_proj"),
+        ("deepseek-v3", "lm_head"),
+        ("glm4-moe-lite", "q_proj"),
+        ("nemotron-h-moe", "fc1_latent_proj"),
+    ],
+)
+def test_what_llama_cpp_would_not_adapt_can_only_be_merged(tiny, tmp_path, out, case, module):
+    trained = train(tiny(case), adapter := tmp_path / "adapter", {"target_modules": [module]})
+    assert_refused(cli("convert", adapter, out, "--adapter"), "applies no adapter")
+    ggtools.convert(adapter, out, verify=True)
+    ids, logits = oracles.llama_logits(out, TEXT)
+    assert_close(logits, oracles.transformers_logits(trained, ids), 1e-3)
 
 
 def test_the_peers_file_passes_unless_it_scales_rslora_wrongly(tiny, tmp_path, out):

@@ -10,7 +10,15 @@ from ggtools.checks.tokens import HARD_TEXTS
 from ggtools.model.run import Run
 from ggtools.runnable import open_runnable
 from tests.embedders.conftest import EMBEDDERS
-from tests.embedders.support import TEXTS, cosines, llama_outputs, their_vectors
+from tests.embedders.support import (
+    TEXTS,
+    add_modules,
+    cosines,
+    llama_outputs,
+    save_model,
+    save_roberta_bpe,
+    their_vectors,
+)
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli
 
@@ -165,3 +173,15 @@ def test_what_would_change_the_vectors_is_refused(copied, out, case, file, chang
     folder = copied(case)
     change_json(folder / file, **changes)
     assert_refused(cli("convert", folder, out), words)
+
+
+def test_a_pruned_modernbert_keeps_its_irregular_layers(tmp_path, out):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    settings = {"num_hidden_layers": 3, "layer_types": kinds}
+    folder = save_model(tmp_path / "model", "modernbert", save_roberta_bpe, **settings)
+    add_modules(folder, "mean_tokens")
+    ggtools.convert(folder, out, "f32", verify=True)
+    ggtools.export(out, back := tmp_path / "back")
+    expected = their_vectors(folder, TEXTS)[1]
+    for found in (llama_outputs(out, TEXTS)[1], their_vectors(back, TEXTS)[1]):
+        np.testing.assert_allclose(found, expected, atol=1e-2 * expected.std())

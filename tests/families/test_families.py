@@ -1,6 +1,7 @@
 """Every family and kind of RoPE, judged by transformers and llama.cpp."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,12 +10,19 @@ from safetensors.numpy import load_file
 import ggtools
 from ggtools.families.loading import config_classes, parse_config
 from tests.support import oracles
-from tests.support.families import CASES, USES_GELU, WRAPPED, save_model
+from tests.support.families import CASES, STORED_BUFFERS, USES_GELU, WRAPPED, save_model
 from tests.support.files import Broken, change_json
-from tests.support.logits import TEXT, assert_close, assert_runs_as_in_llama_cpp, our_logits
+from tests.support.logits import (
+    TEXT,
+    assert_close,
+    assert_noted_if_recent,
+    assert_runs_as_in_llama_cpp,
+    our_logits,
+)
 from tests.support.tokenizers_ import source_ids
 
 every_case = pytest.mark.parametrize("case", [*CASES, *WRAPPED])
+TEXT_ONLY = [case for case in CASES if case != "muse-glimmer"]
 
 
 @every_case
@@ -36,7 +44,7 @@ def test_verify_passes_the_file_and_fails_a_broken_copy(tiny, case, out):
     assert report.ok
     assert report.agreement.max_logit_difference < 1e-3
     broken = Broken(out)
-    name = next(n for n in ("blk.1.attn_q.weight", "blk.1.attn_qkv.weight") if n in broken.tensors)
+    name = next(n for n in broken.tensors if re.match(r"blk.1.attn_q(kv|_b)?\.weight", n))
     broken.alter(name, lambda rows: np.roll(rows, 1, axis=0))
     report = ggtools.verify(tiny(case), broken.save(out.with_name("broken.gguf")))
     assert name in report.faults[0]
@@ -59,7 +67,7 @@ def test_generating_with_a_cache_equals_running_all_at_once(tiny, case):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TEXT_ONLY)
 def test_export_restores_the_model(tiny, case, out):
     folder, back = tiny(case, "bfloat16"), out.parent / "back"
     ggtools.convert(folder, out, "bf16")
@@ -91,10 +99,10 @@ def test_a_wrapper_gives_its_text_model(tiny, case, out):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TEXT_ONLY)
 def test_size_counts_what_transformers_and_convert_do(tiny, case, out):
     size, model = ggtools.size(tiny(case)), oracles.load_in_transformers(tiny(case))
-    scalars = sum(name.endswith("layer_scalar") for name, _ in model.named_buffers())
+    scalars = sum(b.numel() for name, b in model.named_buffers() if name.endswith(STORED_BUFFERS))
     assert size.parameters == sum(size.shares.values()) == model.num_parameters() + scalars
     assert size.file_sizes["q4_k_m"] == ggtools.convert(tiny(case), out, "q4_k").files[0].size
 
@@ -131,10 +139,12 @@ def test_the_rope_spelling_of_transformers_4_gives_the_same_file(tiny, case, tmp
     assert not (difference.changed or difference.added or difference.removed)
 
 
-@pytest.mark.parametrize("model_type", config_classes())
+@pytest.mark.parametrize("model_type", sorted(config_classes().keys() - {"kimi_k2"}))
 def test_defaults_are_those_of_transformers(model_type):
     theirs = oracles.library("transformers").AutoConfig.for_model(model_type)
-    ours = parse_config({"model_type": model_type})
+    odd_heads = {"head_dim": 128} if model_type == "glm4_moe" else {}  # Its default is 42.
+    theirs.update(odd_heads)
+    ours = parse_config({"model_type": model_type} | odd_heads)
     spelled = parse_config(json.loads(theirs.to_json_string(use_diff=False)))
     for key, value in ours.defaults.items():
         stated = theirs.to_dict().get(ours.spelling(key))
@@ -160,11 +170,32 @@ def test_defaults_are_those_of_transformers(model_type):
 
 
 @every_case
-def test_an_older_llama_cpp_loads_the_file(tiny, case, out):
+def test_an_older_llama_cpp_runs_the_file_unless_a_note_says_not(tiny, case, out):
     """Users run older builds than the one that judges the rest."""
-    ggtools.convert(tiny(case), out, "f32")
-    ids, logits = oracles.llama_logits(out, TEXT, results=oracles.older_program("llama-results"))
-    assert_close(logits, our_logits(out, ids), 2e-2)
+    assert_noted_if_recent(ggtools.convert(tiny(case), out, "f32").notes, out)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tensor_types_are_llama_quantizes(tiny, case, out):
+    ggtools.convert(tiny(case), lossless := out.with_name("f32.gguf"), "f32")
+    for mix in ("q4_k_m", "q3_k_m"):
+        oracles.run("llama-quantize", lossless, theirs := out.with_name("theirs.gguf"), mix, 1)
+        ggtools.convert(tiny(case), out, mix, calibrate="norms", force=True)
+        assert oracles.tensor_types(out) == oracles.tensor_types(theirs)
+
+
+def test_muse_glimmer_is_exported_in_its_only_type_that_has_a_head(tiny, out):
+    folder = tiny("muse-glimmer")
+    ggtools.convert(folder, out, "f32")
+    ggtools.export(out, back := out.parent / "back")
+    restored, report = oracles.library("transformers").AutoModelForImageTextToText.from_pretrained(
+        back, output_loading_info=True
+    )
+    assert all(name.startswith("model.vision_") for name in report["missing_keys"])
+    ids = list(range(40, 80))
+    assert_close(*(oracles.transformers_logits(each, ids) for each in (restored, folder)), 1e-3)
+    text = restored.model.language_model.num_parameters() + restored.lm_head.weight.numel()
+    assert ggtools.size(folder).parameters == text
 
 
 def test_llama_cpps_converter_loses_gemma_3s_pattern_and_verify_is_right_to_say_so(tiny, out):

@@ -41,6 +41,37 @@ _GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "pad_token_id": 0,
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_ROUTED = _EXPERTS | {
+    "n_routed_experts": 4,
+    "routed_scaling_factor": 1.7,
+    "first_k_dense_replace": 1,
+}
+_GROUPED = _ROUTED | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "n_shared_experts": 2}
+_LATENT = {
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 256,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+    "attention_multiplier": 0.1,
+}
+_GRANITE_MOE = _GRANITE | {"num_local_experts": 4, "intermediate_size": 256}
+_MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_NEMOTRON = {
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
+_SLIDING_THEN_FULL = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def rope(kind="default", **settings):
@@ -149,14 +180,14 @@ CASES = {
             **_ORIGINAL,
         ),
     ),
-    "granite": (
-        "granite",
-        {
-            "embedding_multiplier": 3.0,
-            "residual_multiplier": 0.5,
-            "logits_scaling": 2.0,
-            "attention_multiplier": 0.1,
-        },
+    "granite": ("granite", _GRANITE),
+    "granite-moe": ("granitemoe", _GRANITE_MOE),
+    "granite-shared": ("granitemoeshared", _GRANITE_MOE | {"shared_intermediate_size": 512}),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        _GRANITE_MOE
+        | _MAMBA
+        | {"shared_intermediate_size": 512, "layer_types": ["linear_attention", "full_attention"]},
     ),
     "gpt2": ("gpt2", {"n_inner": 512}),
     "gpt-oss": (
@@ -180,6 +211,113 @@ CASES = {
         },
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "ministral": ("ministral", _SLIDING_THEN_FULL | {"sliding_window": 128, "head_dim": 64}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "intermediate_size": 300}),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _EXPERTS
+        | {
+            "layer_types": ["conv", "full_attention"],
+            "num_experts": 4,
+            "num_dense_layers": 1,
+            "routed_scaling_factor": 2.0,
+        },
+    ),
+    "lfm3": (
+        "lfm3",
+        {
+            "num_hidden_layers": 3,
+            "head_dim": 64,
+            "sliding_window": 8,
+            "layer_types": ["conv", "sliding_attention", "full_attention"],
+        },
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        _QWEN35
+        | _EXPERTS
+        | rope(partial_rotary_factor=0.25)
+        | {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_experts": 4,
+            "shared_expert_intermediate_size": 256,
+        },
+    ),
+    "nemotron-h": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "mlp_bias": True},
+    ),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        _NEMOTRON
+        | _GROUPED
+        | {
+            "layers_block_type": ["linear_attention", "full_attention", "moe"],
+            "moe_shared_expert_intermediate_size": 512,
+            "moe_latent_size": 128,
+        },
+    ),
+    "glm4": ("glm4", {"head_dim": 64} | rope(partial_rotary_factor=0.5)),
+    "glm4-moe": (
+        "glm4_moe",
+        _GROUPED
+        | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True, "norm_topk_prob": False},
+    ),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        _ROUTED | _LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        _GROUPED
+        | _LATENT
+        | {"q_lora_rank": 256}
+        | rope("yarn", factor=8.0, mscale=0.7, mscale_all_dim=0.7, **_ORIGINAL),
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256, "head_dim": 64}
+        | rope(partial_rotary_factor=0.5),
+    ),
+    "cohere2": ("cohere2", _SLIDING_THEN_FULL | {"logit_scale": 0.5} | rope()),
+    "falcon-h1": (
+        "falcon_h1",
+        _MAMBA
+        | {
+            "mamba_d_ssm": 256,
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+            "tie_word_embeddings": True,
+            # Powers of two, so that folding them into BF16 weights can be undone.
+            "embedding_multiplier": 4.0,
+            "lm_head_multiplier": 0.5,
+            "key_multiplier": 0.25,
+            "attention_in_multiplier": 2.0,
+            "attention_out_multiplier": 0.5,
+            "ssm_in_multiplier": 2.0,
+            "ssm_out_multiplier": 0.25,
+            "mlp_multipliers": [0.5, 2.0],
+            "ssm_multipliers": [0.5, 0.25, 2.0, 1.0, 0.125],
+        },
+    ),
+    "exaone4": (
+        "exaone4",
+        {"sliding_window": None, "layer_types": ["full_attention"] * 2}
+        | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL),
+    ),
+    "muse-glimmer": (
+        "muse_glimmer_text",
+        _SLIDING_THEN_FULL
+        | {
+            "head_dim": 64,
+            "final_logit_softcapping": 3.0,
+            "output_multiplier": 1.5,
+            "qk_scale_factor": 1.4,
+        },
+    ),
+    "gpt-neox": ("gpt_neox", rope(partial_rotary_factor=0.5)),
 }
 
 _VISION = {
@@ -208,7 +346,8 @@ WRAPPED = {
         },
     ),
 }
-USES_GELU = ("gemma", "gpt2")
+USES_GELU = ("gemma", "gpt2", "gpt-neox")
+STORED_BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
 
 
 def make_config(case, **changes):
@@ -228,6 +367,10 @@ def make_config(case, **changes):
     values = copy.deepcopy(COMMON | settings | changes)
     if model_type == "gpt2":
         del values["num_key_value_heads"], values["intermediate_size"]
+    if model_type == "muse_glimmer_text":  # Only its multimodal type has a head.
+        vision = _VISION | {"num_hidden_layers": 0, "pos_emb_height": 2, "pos_emb_width": 2}
+        sizes = {"out_hidden_size": 64, "projector_hidden_size": 16}
+        return transformers.MuseGlimmerConfig(text_config=values, vision_config=vision, **sizes)
     return transformers.AutoConfig.for_model(model_type, **values)
 
 
@@ -235,26 +378,27 @@ def randomize(model, seed=0):
     """Weights large enough for sharp attention, and norms and biases far from their defaults."""
     torch = library("torch")
     generator = torch.Generator().manual_seed(seed)
-    scalars = [(name, b) for name, b in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, b) for name, b in model.named_buffers() if name.endswith(STORED_BUFFERS)]
     with torch.no_grad():
         for name, parameter in [*model.named_parameters(), *scalars]:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.ndim == 1 or name.endswith("bias"):
                 parameter.add_(0.25 * noise)
             else:
-                parameter.copy_(noise * (0.4 if "conv1d" in name else 0.07))
+                parameter.copy_(noise * (0.4 if parameter.shape[1] == 1 else 0.07))
     return model
 
 
 def save_model(folder, case, dtype="float32", save=None, **changes):
     torch, transformers = library("torch"), library("transformers")
+    config = make_config(case, **changes)
     loader = (
         transformers.AutoModelForImageTextToText
-        if case in WRAPPED
+        if hasattr(config, "text_config")
         else transformers.AutoModelForCausalLM
     )
     torch.manual_seed(0)
-    model = randomize(loader.from_config(make_config(case, **changes)))
+    model = randomize(loader.from_config(config))
     model.to(getattr(torch, dtype)).save_pretrained(folder, **(save or {}))
     if case.startswith(("gemma", "mistral", "mixtral", "phi3")) and case != "mistral3-wrapped":
         save_sentencepiece(folder, prefix=not case.startswith("gemma"), with_json=True)

@@ -36,3 +36,15 @@ def assert_runs_as_in_llama_cpp(quantized, case):
     theirs = oracles.llama_logits(quantized, TEXT)[1]
     errors = [np.median(np.linalg.norm(each - exact, axis=1)) for each in (ours, theirs)]
     assert errors[0] == pytest.approx(errors[1], rel=0.25)
+
+
+def assert_noted_if_recent(notes, file):
+    """b9222 gets the file right, unless a note says that it is too old; and then it does not."""
+    older = oracles.older_program("llama-results")
+    try:
+        ids, logits = oracles.llama_logits(file, TEXT, results=older)
+        assert_close(logits, our_logits(file, ids), 2e-2)
+    except AssertionError:
+        assert any("newer than b9222" in note for note in notes)
+    else:
+        assert not any("newer than b9222" in note for note in notes)

@@ -26,12 +26,12 @@ def lineages() -> list[str]:
     return sorted(name for name in packages if name != "common")
 
 
-def _likeness(lineage: str, name: str) -> tuple[bool, int, bool]:
-    """Whether the name holds the lineage's, how many first letters they share, and its end."""
+def _likeness(lineage: str, name: str) -> tuple[bool, bool, int]:
+    """Whether the name holds the lineage's, or its end; and how many first letters they share."""
     lineage = lineage.replace("_", "")
     name = name.replace("-", "").replace("_", "")
     shared = sum(name.startswith(lineage[:end]) for end in range(1, len(lineage) + 1))
-    return lineage in name, shared, lineage[-4:] in name
+    return lineage in name, lineage[-4:] in name, shared
 
 
 def _naming_attribute(statement: Statement) -> str:

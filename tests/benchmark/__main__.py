@@ -37,6 +37,7 @@ SECTIONS = {
         scale.families,
         scale.scale,
         scale.memory_caps,
+        scale.deepseek,
         quality.default_search,
         quality.every_mix,
         calibration.calibration_cost,

@@ -42,11 +42,10 @@ def _files(bench, model, mix):
     }
     if mix in _BEST:
         size = theirs.stat().st_size
-        files["`--size`"] = bench.keep(
+        files["`best`, by `--size`"] = bench.keep(
             f"{model}-{mix}-size.gguf",
             lambda: ggtools.convert(bench.folder(model), bench.out, size=size, force=True),
         )
-        files["`--calibrate best`"] = ours(bench, model, mix, "best")
     return files
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import ggtools
+from ggtools.families.falcon.config import MULTIPLIERS
 from tests.benchmark import synthetic
 from tests.benchmark.harness import LARGE, THREADS, ggtools_command, row, table
 from tests.benchmark.speed import warm_up
@@ -24,6 +25,13 @@ _EXPERTS = {
     "intermediate_size": 2048,
     "num_hidden_layers": 4,
 }
+_ROUTED = {
+    "n_routed_experts": 32,
+    "moe_intermediate_size": 1536,
+    "first_k_dense_replace": 1,
+    "num_hidden_layers": 4,
+}
+_MULTIPLIERS = dict.fromkeys(MULTIPLIERS, 0.3) | {"mlp_multipliers": [0.3] * 2}
 FAMILIES = {
     "Llama": ({"model_type": "llama"}, None),
     "Qwen3.5": ({"model_type": "qwen3_5_text"}, None),
@@ -36,6 +44,27 @@ FAMILIES = {
         None,
     ),
     "Ministral 3": ({"model_type": "ministral3"}, None),
+    "LFM2": ({"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 11]}, None),
+    "LFM2-MoE": ({"model_type": "lfm2_moe", "num_hidden_layers": 4}, None),
+    "LFM3": ({"model_type": "lfm3"}, None),
+    "Qwen3-Next": ({"model_type": "qwen3_next", "num_experts": 48, "num_hidden_layers": 4}, None),
+    "Nemotron-H": ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M*-" * 2}, None),
+    "Nemotron-H, MoE": (
+        {"model_type": "nemotron_h", "hybrid_override_pattern": "MEM*E" * 2} | _ROUTED,
+        None,
+    ),
+    "GLM-4": ({"model_type": "glm4"}, None),
+    "GLM-4-MoE": ({"model_type": "glm4_moe"} | _ROUTED, None),
+    "GLM-4-MoE-Lite": ({"model_type": "glm4_moe_lite"} | _ROUTED, None),
+    "DeepSeek-V3": ({"model_type": "deepseek_v3"} | _ROUTED, None),
+    "Muse Glimmer": ({"model_type": "muse_glimmer_text"}, None),
+    "Granite MoE": ({"model_type": "granitemoe"} | _EXPERTS, None),
+    "Granite hybrid": ({"model_type": "granitemoehybrid"} | _EXPERTS, None),
+    "MiniMax-M2": ({"model_type": "minimax_m2"} | _EXPERTS, None),
+    "Cohere2": ({"model_type": "cohere2"}, None),
+    "Falcon-H1": ({"model_type": "falcon_h1"} | _MULTIPLIERS, None),
+    "EXAONE 4": ({"model_type": "exaone4", "sliding_window": None}, None),
+    "GPT-NeoX": ({"model_type": "gpt_neox"}, None),
     "gpt-oss, BF16": ({"model_type": "gpt_oss"} | _EXPERTS, None),
     "gpt-oss, MXFP4": ({"model_type": "gpt_oss"} | _EXPERTS, "MXFP4"),
     **{f"Llama, {name}": ({"model_type": "llama"}, name) for name in synthetic.PACKINGS},
@@ -104,4 +133,18 @@ def memory_caps(bench):
     timing = bench.time(command, memory=4 * 10**9)
     row("`verify`", "4 GB", timing, timing.memory)
     file.unlink()
+    shutil.rmtree(folder)
+
+
+def deepseek(bench):
+    """DeepSeek-V3 as it is released, in sparse FP8 shards. The times are mostly the disk's."""
+    folder = bench.work / "synthetic"
+    config = {"model_type": "deepseek_v3"}
+    options = "--quant", "q4_k_m", "--no-tokenizer"
+    table("DeepSeek-V3 in FP8, under a cap of 1 GB", "", "weights", "time", "peak memory")
+    for label, layers, more in (("Planning", 61, ["--dry-run"]), ("Converting 4 layers", 4, [])):
+        settings = config | {"num_hidden_layers": layers}
+        synthetic.save(folder, settings, "FP8, per block", shard_size=43 * 10**8, sparse=True)
+        timing = bench.convert(folder, *options, *more, repeats=1, memory=10**9)
+        row(label, f"{ggtools.size(folder).parameters / 1e9:.1f} G", timing, timing.memory)
     shutil.rmtree(folder)

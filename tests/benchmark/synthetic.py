@@ -49,7 +49,7 @@ PACKINGS = {
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
         lambda o, i: {
             "weight": codes("F8_E4M3", o, i),
-            "weight_scale_inv": scales(F32, o // 128, i // 128),
+            "weight_scale_inv": scales(F32, -(-o // 128), -(-i // 128)),
         },
     ),
     "compressed-tensors, 4 bits": (
@@ -107,7 +107,7 @@ def weights(config, packing=None):
                 f"{name}_blocks": codes("U8", *shape, 16),
                 f"{name}_scales": codes("U8", *shape),
             }
-        elif packing in PACKINGS and name.endswith("_proj.weight"):
+        elif packing in PACKINGS and name.endswith(("_proj.weight", "_mqa.weight")):
             tensors |= {
                 name.removesuffix("weight") + part: t
                 for part, t in PACKINGS[packing][1](*tensor.shape).items()

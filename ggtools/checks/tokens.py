@@ -101,9 +101,26 @@ class TokenCheck:
             return
         ours = self.source.pieces.merges
         theirs = list(self.file.model.merges)
-        if ours != theirs:
-            first = _first_difference(ours, theirs)
-            yield Finding(f"the merges differ from the source's, first at number {first}")
+        if ours == theirs or (
+            self.source.pieces.merges_are_derived and self._follows_ranks(theirs)
+        ):
+            return
+        first = _first_difference(ours, theirs)
+        yield Finding(f"the merges differ from the source's, first at number {first}")
+
+    def _follows_ranks(self, merges: list[str]) -> bool:
+        """Whether each merge makes a token, in the tokens' order. Converters differ in the rest."""
+        made = [self.source.ids.get(merge.replace(" ", ""), -1) for merge in merges]
+        return made == sorted(made) and -1 not in made
+
+    def _unmade_tokens(self) -> list[int]:
+        """Where the list of merges may differ, the tokens that only the source's list makes."""
+        pieces = self.source.pieces
+        if not pieces.merges_are_derived:
+            return []
+        unmade = {merge.replace(" ", "") for merge in pieces.merges}
+        unmade -= {merge.replace(" ", "") for merge in self.file.model.merges or ()}
+        return sorted(pieces.ids[text] for text in unmade)
 
     def _probes(self, extra_text: str | None) -> Iterator[str]:
         yield from HARD_TEXTS
@@ -118,6 +135,8 @@ class TokenCheck:
         sample = ordinary[:: max(len(ordinary) // _VOCABULARY_PROBES, 1)]
         for start in range(0, len(sample), 20):
             yield " ".join(self.encoder.decode([index]) for index in sample[start : start + 20])
+        for index in self._unmade_tokens()[:_VOCABULARY_PROBES]:
+            yield self.encoder.decode([index])
         yield from (extra_text or "")[:20_000].splitlines(keepends=True)
 
     @cached_property
@@ -159,8 +178,9 @@ class TokenCheck:
                 within.added.pop(index, None)
             elif index in source.texts:
                 within.added.setdefault(index, AddedToken(source.texts[index]))
-        if file.model.drops_ignore_merges:
-            within.pieces.ignore_merges = False
+        if within.pieces.pre_tokenizers != source.pieces.pre_tokenizers:
+            # Where llama.cpp only comes near a rule, its own flag comes with it.
+            within.pieces.ignore_merges = file.model.ignore_merges
         return SourceEncoder(within)
 
     def _ids(self, extra_text: str | None) -> Iterator[Finding]:
@@ -196,6 +216,9 @@ class TokenCheck:
             yield runtime_limit(
                 "the file adds BOS, as add_bos_token says but tokenizer.json does not"
             )
+        elif len(source.before) > 1 and file.before in ([], source.before[:1]):
+            start = "".join(source.texts.get(index, "") for index in source.before)
+            yield runtime_limit(f"texts start with {start!r}, but llama.cpp adds one token at most")
         elif source.before != file.before:
             yield Finding(
                 f"texts start with ids {source.before} in the source but {file.before} in the "

@@ -11,9 +11,10 @@ TYPE_COUNT = PREFIX + "token_type_count"
 CHARSMAP = PREFIX + "precompiled_charsmap"
 SPACE = "\u2581"
 """SentencePiece's stand-in for a space."""
-NOT_LOWER = r"(?:(?=[\p{L}\p{M}])[^a-z])"
-NOT_UPPER = r"(?:(?=[\p{L}\p{M}])[^A-Z])"
-"""llama.cpp's stand-ins for the classes of upper and lower case: it knows case only in ASCII."""
+LINE_RULES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small", "mmbert")
+"""The values of tokenizer.ggml.pre with which the model "gpt2" has SentencePiece's spelling."""
+CHARACTER_RULES = ("whitespace", "soprano")
+"""Those with which it merges plain characters, and has no token for a byte."""
 
 
 class TokenType(IntEnum):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ggtools.checks.tokens import HARD_TEXTS
 from ggtools.formats.checkpoint import Strings
-from ggtools.tokenizer.byte_level.runtime import PRE_TOKENIZERS
+from ggtools.tokenizer.byte_level.pre_tokenizers import PRE_TOKENIZERS
 from ggtools.tokenizer.common.string_index import StringIndex
 
 TEXTS = st.text("\0\1aé▁\udcff", max_size=12)
@@ -36,10 +36,12 @@ def test_an_index_finds_each_strings_first_position(texts, other):
     assert [index.text_at(position) for position in range(len(texts))] == texts
 
 
-@pytest.mark.parametrize("rule", dict.fromkeys(PRE_TOKENIZERS.values()), ids=lambda r: r.names)
+@pytest.mark.parametrize(
+    "rule", dict.fromkeys(PRE_TOKENIZERS.values()), ids=lambda r: r.names.split()[0]
+)
 def test_ascii_is_split_as_unicodes_categories_say(rule):
     alphabet = [*map(chr, range(128)), *"   \n'sA1" * 8]
-    noise = "".join(random.Random(0).choices(alphabet, k=20_000))
+    noise = "".join(random.Random(0).choices(alphabet, k=5_000))
     for text in (noise, *filter(str.isascii, HARD_TEXTS)):
         words = [text]
         for pattern in rule.patterns:

@@ -10,14 +10,11 @@ from tokenizers import AddedToken, Tokenizer
 
 import ggtools
 from ggtools.chat import turns
-from ggtools.checks.tokens import HARD_TEXTS
 from ggtools.families.loading import read_config
-from ggtools.formats.header import Header
 from ggtools.formats.locate import locate
-from ggtools.tokenizer.runtime import RuntimeTokenizer
 from ggtools.tokenizer.source import SourceEncoder, read_tokenizer
 from tests.support import oracles
-from tests.support.files import assert_refused, change_json, cli, gguf_values
+from tests.support.files import assert_refused, change_json, cli
 from tests.support.tokenizers_ import (
     CHATML,
     LLAMA3,
@@ -27,18 +24,8 @@ from tests.support.tokenizers_ import (
     save_byte_level,
     save_sentencepiece,
     source_ids,
-)  # fmt: skip
-
-HARD = "\n".join(HARD_TEXTS)
-PREFIX = "tokenizer.ggml."
-
-
-def converted(folder, out):
-    """Convert, verify, and return the tokenizer's keys and the notes."""
-    notes = ggtools.convert(folder, out, verify=True, force=True).notes
-    return {key.removeprefix(PREFIX): value for key, value in gguf_values(out).items()}, " ".join(
-        notes
-    )
+)
+from tests.tokenizer.support import HARD, PREFIX, assert_ids, auto_tokenizer, converted
 
 
 def shown(notes):
@@ -46,52 +33,11 @@ def shown(notes):
     return ast.literal_eval(re.search(r"""The ids differ on ('.*?'|".*?")""", notes)[1])
 
 
-def auto_tokenizer(folder, **options):
-    return oracles.library("transformers").AutoTokenizer.from_pretrained(folder, **options)
-
-
-def assert_ids(out, text, expected):
-    assert oracles.llama_ids(out, text) == expected
-    assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == expected
-
-
 @pytest.fixture
 def roomy(sample):
     """The sample, with eight embedding rows to spare."""
     save_byte_level(sample, size=504)
     return sample
-
-
-@pytest.mark.parametrize("pre", SPLITS)
-def test_each_pre_tokenizer_is_recognised_in_a_new_vocabulary(sample, out, pre):
-    from tests.support.files import change_weights
-
-    save_byte_level(sample, pre, size=2048)
-    change_json(sample / "config.json", vocab_size=2048)
-    change_weights(
-        sample,
-        lambda t: t.update(
-            {"model.embed_tokens.weight": t["model.embed_tokens.weight"].repeat(4, axis=0)}
-        ),
-    )
-    keys, notes = converted(sample, out)
-    assert keys["pre"] == pre
-    text = HARD + "<|im_end|> x"
-    if pre in ("tekken", "gpt-4o"):
-        assert "letter case beyond ASCII, and in older builds combining marks" in notes
-        assert RuntimeTokenizer(Header(ggtools.open(out))).encode(text) == oracles.llama_ids(
-            out, text
-        )
-        text = text.replace("ÉcoleÉté ПриветМир", "")
-    assert_ids(out, text, source_ids(sample, text))
-
-
-@pytest.mark.parametrize(
-    "pattern", [LLAMA3.replace(r"|\s*[\r\n]+", ""), LLAMA3.replace("1,3", "1,2")]
-)
-def test_an_unknown_split_is_refused_and_shown(sample, out, pattern):
-    save_byte_level(sample, splits=[pattern])
-    assert_refused(cli("convert", sample, out), "pre-tokenizer", json.dumps(pattern))
 
 
 def test_ignore_merges_is_refused_only_where_it_matters(roomy, out):
@@ -301,19 +247,6 @@ def test_phi3s_stripping_is_switched_on_whatever_the_folder_is_called(sample, ou
     change_json(sample / "tokenizer.json", lambda t: t["added_tokens"][2].update(rstrip=True))
     assert "differently" not in converted(sample, out)[1]
     assert_ids(out, "a<|end|>\n  b", source_ids(sample, "a<|end|>\n  b"))
-
-
-@pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "phi-3", "gemma-4"]
-)
-def test_our_reading_of_real_vocabularies_is_llama_cpps(name):
-    path = oracles.llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = RuntimeTokenizer(Header(ggtools.open(path)))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    answers = path.with_suffix(".gguf.out").read_text("utf-8").splitlines()
-    assert len(texts) > 40
-    for text, ids in zip(texts, answers, strict=False):
-        assert tokenizer.encode(text) == list(map(int, ids.split())), text
 
 
 def test_a_metaspace_that_adds_no_space_keeps_a_texts_own(sample, out):

@@ -1,73 +1,78 @@
 """Byte-level BPE as llama.cpp's tokenizer model "gpt2", and back."""
 
-import json
+import numpy as np
 
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
 from ggtools.formats.tokens import PREFIX
+from ggtools.tokenizer.byte_level.pre_tokenizers import PRE_TOKENIZERS
 from ggtools.tokenizer.byte_level.source import ByteLevelPieces
-from ggtools.tokenizer.byte_level.splitting import BY_NAME, Splitting, candidates
-from ggtools.tokenizer.common.convert import Reader, Restored, Vocabulary, unpadded_ids
-from ggtools.tokenizer.common.source import Pieces
+from ggtools.tokenizer.byte_level.splitting import Splitting, candidates, named
+from ggtools.tokenizer.common.convert import (
+    NEWER_RULES,
+    Reader,
+    Restored,
+    Vocabulary,
+    unpadded_ids,
+)
 
 
-def _unmergeable_words(pieces: Pieces, added: set[str]) -> list[str]:
-    """Tokens that merging their own letters does not give. Only they need ignore_merges."""
-    from tokenizers import Tokenizer, models
+def _name(vocabulary: Vocabulary, splitting: Splitting) -> str:
+    """No key holds ignore_merges: it comes with the name."""
+    pieces = vocabulary.source.pieces
+    wanted = pieces.ignore_merges
+    usual = splitting.names[0]
+    fitting = next((n for n in splitting.names if PRE_TOKENIZERS[n].ignore_merges == wanted), None)
+    if fitting and (fitting == usual or fitting not in NEWER_RULES):
+        return fitting
 
-    pairs = [merge.partition(" ")[::2] for merge in pieces.merges]
-    try:
-        merger = Tokenizer(models.BPE(pieces.ids, pairs))
-    except Exception as error:
-        raise GGToolsError(f"the source's tokenizer does not load: {error}") from None
-    words = [word for word in pieces.ids if word not in added]
-    encodings = merger.encode_batch_fast(words)
-    return [w for w, each in zip(words, encodings, strict=True) if each.ids != [pieces.ids[w]]]
+    from ggtools.tokenizer.byte_level.unmergeable import unmergeable_words
 
-
-def _recognise(pieces: Pieces, added: set[str]) -> Splitting:
-    found = candidates(pieces)
-    if not found:
-        rule = json.dumps(pieces.pre_tokenizers, ensure_ascii=False)
-        raise GGToolsError(f"llama.cpp has no pre-tokenizer that splits text like this one: {rule}")
-    best = next((each for each in found if each.ignore_merges == pieces.ignore_merges), found[0])
-    differs = best.ignore_merges != pieces.ignore_merges and not best.drops_ignore_merges
-    if differs and (words := _unmergeable_words(pieces, added)):
+    words = unmergeable_words(pieces, {token.content for token in vocabulary.added.values()})
+    if not words:
+        return usual
+    if fitting:
+        return fitting
+    flag = f"ignore_merges {str(wanted).lower()}"
+    if not splitting.lacks:
         raise GGToolsError(
-            f"tokenizer.json has ignore_merges {json.dumps(pieces.ignore_merges)}, which llama.cpp "
-            f"cannot combine with this pre-tokenizer; it would get these wrong: {listing(words)}"
+            f"tokenizer.json has {flag}, which llama.cpp cannot combine with this pre-tokenizer; "
+            f"it would get these wrong: {listing(words)}"
         )
-    return best
+    vocabulary.differences.append(f"{flag} with this rule, which decides {listing(words, 3)}")
+    return usual
 
 
 def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
     pieces = vocabulary.source.pieces
-    splitting = _recognise(pieces, {token.content for token in vocabulary.added.values()})
+    if not (found := candidates(pieces)):
+        from ggtools.tokenizer.byte_level.unknown import refusal
+
+        raise refusal(pieces.pre_tokenizers)
+    splitting = found[0]
     vocabulary.check_merges()
-    vocabulary.set("model", "gpt2")
-    vocabulary.set("pre", splitting.names[0])
-    vocabulary.set("merges", Strings.of(pieces.merges))
     vocabulary.note_normalizers(pieces.normalizers)
-    if splitting.approximate:
-        vocabulary.differences.append(
-            "letter case beyond ASCII, and in older builds combining marks"
-        )
+    if splitting.lacks:
+        vocabulary.differences.append(splitting.lacks)
+    vocabulary.set("model", "gpt2")
+    vocabulary.set_rule(_name(vocabulary, splitting))
+    vocabulary.set("merges", Strings.of(pieces.merges))
+    # Many names make decoding drop spaces before punctuation. transformers never does, in BPE.
+    vocabulary.set("clean_spaces", np.False_)
 
 
 def _read(header: Header, tokens: list[str], types: list[int]) -> Restored:
-    name = header.text(PREFIX + "pre", "default")
-    if name not in BY_NAME:
+    name = header.text(PREFIX + "pre", "") or "default"
+    if name not in PRE_TOKENIZERS:
         raise GGToolsError(f"the pre-tokenizer {name!r} cannot be written as a tokenizer.json")
-    splitting = BY_NAME[name]
     pieces = ByteLevelPieces(
         unpadded_ids(tokens, types),
         merges=header.items(PREFIX + "merges", "STRING"),
-        pre_tokenizers=splitting.steps(),
-        ignore_merges=splitting.ignore_merges,
+        pre_tokenizers=named(name).steps,
+        ignore_merges=PRE_TOKENIZERS[name].ignore_merges,
     )
-    # The pre-tokenizers with ignore_merges are also those that add BOS by default.
-    return Restored(pieces, tokens, adds_bos=splitting.ignore_merges)
+    return Restored(pieces, tokens, adds_bos=PRE_TOKENIZERS[name].adds_bos)
 
 
 READERS: dict[str, Reader] = {"gpt2": _read}

@@ -5,14 +5,27 @@ GPT2Tokenizer is not followed. Many models that name it were trained, under tran
 the rules in their tokenizer.json.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ggtools.formats.tokens import NOT_LOWER, NOT_UPPER
 from ggtools.source.settings import Settings
 from ggtools.source.tokenizer_classes import TokenizerClasses
+from ggtools.tokenizer.byte_level.alphabet import as_letters
+from ggtools.tokenizer.byte_level.splitting import (
+    LLAMA3_SPLIT,
+    QWEN2_SPLIT,
+    QWEN35_SPLIT,
+    TEKKEN_SPLIT,
+    candidates,
+)
+from ggtools.tokenizer.byte_level.steps import (
+    byte_step,
+    digits_step,
+    split_by,
+    split_step,
+    structure,
+)
 from ggtools.tokenizer.common.source import (
     Correction,
     Pieces,
@@ -23,43 +36,23 @@ from ggtools.tokenizer.common.source import (
     substrings,
 )
 
-# PRETOKENIZE_REGEX in models/qwen2/tokenization_qwen2.py and models/qwen3_5/.
-QWEN2_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN35_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-LLAMA3_SPLIT = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _QWEN_CLASSES = {"qwen2tokenizer": QWEN2_SPLIT, "qwen3_5tokenizer": QWEN35_SPLIT}
 _LEAST_TEKKEN_TOKENS = 100_000
+_NFC: Step = {"type": "NFC"}
 
 
-def cased_split(suffix: str, digits: str) -> str:
-    """A pattern that starts a new word at a capital."""
-    lead = r"[^\r\n\p{L}\p{N}]?"
-    words = f"{lead}{_UPPER}*{_LOWER}+{suffix}|{lead}{_UPPER}+{_LOWER}*{suffix}"
-    return words + f"|{digits}" + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+class _ClassRules(NamedTuple):
+    """What a class puts before GPT-2's ByteLevel step, in models/NAME/tokenization_NAME.py."""
+
+    normalizers: list[Step]
+    splits: list[Step]
 
 
-TEKKEN_SPLIT = cased_split("", r"\p{N}")
-
-
-def split_step(pattern: str) -> Step:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-def byte_step(*, use_regex: bool, add_prefix_space: bool = False) -> Step:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": add_prefix_space,
-        "trim_offsets": False,
-        "use_regex": use_regex,
-    }
+_GPT2_CLASSES = {
+    "gpt2tokenizer": _ClassRules([], []),
+    "gptneoxtokenizer": _ClassRules([_NFC], []),
+    "coheretokenizer": _ClassRules([_NFC], [digits_step(individual=True)]),
+}
 
 
 class ByteLevelPieces(Pieces):
@@ -80,20 +73,15 @@ class ByteLevelPieces(Pieces):
         return byte_step(use_regex=True)
 
     def usable_tokens(self, texts: Sequence[str]) -> set[str]:
-        from tokenizers.pre_tokenizers import ByteLevel
-
-        as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
-        usable = set(ByteLevel.alphabet())
+        usable = set(as_letters(bytes(range(256))))
         for text in texts:
-            spelled, _ = as_bytes.pre_tokenize_str(text)[0]
-            usable |= substrings(spelled)
+            usable |= substrings(as_letters(text.encode(errors="replace")))
         return usable
 
     def within_reach(self, tokenizer: SourceTokenizer, space_prefix: bool) -> Pieces:
-        rules = json.dumps(self.pre_tokenizers)
-        for exact, rough in ((_UPPER, NOT_LOWER), (_LOWER, NOT_UPPER)):
-            rules = rules.replace(json.dumps(exact)[1:-1], json.dumps(rough)[1:-1])
-        return replace(self, normalizers=[], pre_tokenizers=json.loads(rules))
+        known = candidates(self)
+        steps = known[0].steps_in_llama_cpp if known and known[0].lacks else self.pre_tokenizers
+        return replace(self, normalizers=[], pre_tokenizers=steps)
 
     def corrected(self, config: Settings, classes: TokenizerClasses) -> Correction | None:
         if classes.fix_mistral_regex and self._is_tekken_with_llamas_pattern(config):
@@ -111,13 +99,26 @@ class ByteLevelPieces(Pieces):
         name = classes.imposed.lower()
         if name in _QWEN_CLASSES and self._pattern != _QWEN_CLASSES[name]:
             return self.with_qwens_rules(name)
+        name = class_name(config, classes)
+        if name in ("gptneoxtokenizer", "coheretokenizer"):
+            rebuilt = self.with_gpt2s_rules(name, config)
+            return (
+                rebuilt
+                if structure(rebuilt.pre_tokenizers) != structure(self.pre_tokenizers)
+                else None
+            )
         return None
+
+    def with_gpt2s_rules(self, name: str, config: Settings) -> Pieces:
+        """As one of the classes that keep GPT-2's pattern builds them."""
+        rules = _GPT2_CLASSES[name]
+        last = byte_step(use_regex=True, add_prefix_space=config.flag("add_prefix_space"))
+        return replace(self, normalizers=rules.normalizers, pre_tokenizers=[*rules.splits, last])
 
     def with_qwens_rules(self, name: str) -> Pieces:
         """As the Qwen class of this name builds them."""
-        steps = [split_step(_QWEN_CLASSES[name]), byte_step(use_regex=False)]
-        normalizers = [{"type": "NFC"}]
-        return replace(self, normalizers=normalizers, pre_tokenizers=steps, ignore_merges=False)
+        steps = split_by(_QWEN_CLASSES[name])
+        return replace(self, normalizers=[_NFC], pre_tokenizers=steps, ignore_merges=False)
 
     @property
     def _pattern(self) -> object:
@@ -146,9 +147,8 @@ def from_vocab_and_merges(
     merges = [line for line in lines if line and not line.startswith("#version")]
     pieces = ByteLevelPieces(ids, merges)
     name = config.word("tokenizer_class", classes.default.lower())
-    if name.startswith("gpt2"):  # models/gpt2/tokenization_gpt2.py
-        step = byte_step(use_regex=True, add_prefix_space=config.flag("add_prefix_space"))
-        return replace(pieces, pre_tokenizers=[step])
+    if (plain := name.removesuffix("fast")) in _GPT2_CLASSES:
+        return pieces.with_gpt2s_rules(plain, config)
     if name.startswith("qwen3_5"):
         return pieces.with_qwens_rules("qwen3_5tokenizer")
     if name.startswith(("qwen2", "qwen3")):

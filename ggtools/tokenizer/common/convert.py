@@ -12,6 +12,20 @@ from ggtools.formats.header import Header
 from ggtools.formats.tokens import PREFIX, TokenType
 from ggtools.tokenizer.common.source import Pieces, SourceTokenizer, Step
 
+NEWER_RULES = (
+    "flint",
+    "granite-embed-multi-97m",
+    "k2-horizon",
+    "laguna",
+    "minicpm5",
+    "mmbert",
+    "spark2_5",
+    "tekken-num3",
+    "ufakzeka",
+    "zonos3",
+)
+"""Of the values of tokenizer.ggml.pre that we write, those that llama.cpp b9222 refuses."""
+
 
 def _padding(index: int) -> str:
     """The token of an embedding row that has none, as in llama.cpp's conversion/base.py."""
@@ -30,6 +44,8 @@ class Vocabulary:
         """The tokenizer's features that llama.cpp lacks."""
         self.space_prefix = False
         """Whether llama.cpp will put a space before each stretch of text."""
+        self.lstrip: set[str] = set()
+        """The tokens that llama.cpp will let swallow the spaces before them."""
         self._check_rows()
         self.added = {index: token for index, token in source.added.items() if index < rows}
         self.tokens = self._list_tokens()
@@ -73,6 +89,13 @@ class Vocabulary:
 
     def set(self, key: str, value: Value) -> None:
         self.keys[PREFIX + key] = value
+
+    def set_rule(self, name: str) -> None:
+        self.set("pre", name)
+        if name in NEWER_RULES:
+            self.notes.append(
+                f"the file needs a llama.cpp newer than b9222, for the pre-tokenizer {name}"
+            )
 
     def role(self, name: str) -> int | None:
         """The token that has a role, if it has an embedding too."""

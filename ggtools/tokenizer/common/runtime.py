@@ -11,7 +11,7 @@ import numpy as np
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import PREFIX
+from ggtools.formats.tokens import LINE_RULES, PREFIX
 from ggtools.tokenizer.common.string_index import StringIndex
 
 PREPEND_SCHEME = PREFIX + "metaspace.prepend_scheme"
@@ -19,6 +19,13 @@ PREPEND_SCHEME = PREFIX + "metaspace.prepend_scheme"
 
 class UnknownSplittingError(GGToolsError):
     """llama.cpp may know this pre-tokenizer, but we do not."""
+
+
+def model_name(header: Header) -> str:
+    """tokenizer.ggml.model, joined by "/" to tokenizer.ggml.pre where that changes its kind."""
+    model = header.text(PREFIX + "model", "none")
+    pre = header.text(PREFIX + "pre", "") if model == "gpt2" else ""
+    return f"{model}/{pre}" if pre in LINE_RULES else model
 
 
 def read_strings(header: Header, key: str) -> Strings:
@@ -54,6 +61,8 @@ class TokenizerModel(ABC):
     adds_eos_by_default: ClassVar[bool] = False
     adds_separator_by_default: ClassVar[bool] = False
     strip_accents = False
+    ignore_merges = False
+    """Whether a word that is in the vocabulary skips merging."""
     space_prefix: bool | None = None
     """add_space_prefix, or None if the model ignores that key."""
     merges: Strings | None = None
@@ -72,11 +81,6 @@ class TokenizerModel(ABC):
     @property
     def adds_bos_by_default(self) -> bool:
         return True
-
-    @property
-    def drops_ignore_merges(self) -> bool:
-        """Whether its sources set ignore_merges, though no key can switch that on for them."""
-        return False
 
     @property
     @abstractmethod

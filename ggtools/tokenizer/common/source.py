@@ -65,6 +65,10 @@ class Pieces(ABC):
     """The name of its folder."""
     default_bos: ClassVar[str | None] = None
     """The token that starts a text, where no file says whether one does."""
+    default_roles: ClassVar[dict[str, str]] = {}
+    """The added token that has each role, where no file names one."""
+    merges_are_derived: ClassVar[bool] = False
+    """Whether the source only ranks its tokens, so that other lists of merges would do too."""
     merges_added_tokens: ClassVar[bool] = False
     """Whether merging can make an added token that is also in the base vocabulary."""
     special_tokens_may_show: ClassVar[bool] = False
@@ -152,7 +156,8 @@ class SourceTokenizer:
     def texts(self) -> dict[int, str]:
         """Each token by id. Read it only once `added` is complete."""
         texts = {index: text for text, index in self.pieces.ids.items()}
-        return texts | {index: token.content for index, token in self.added.items()}
+        texts |= {index: token.content for index, token in self.added.items()}
+        return texts
 
     @cached_property
     def ids(self) -> dict[str, int]:

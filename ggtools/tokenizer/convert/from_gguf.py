@@ -18,6 +18,7 @@ from ggtools.formats.tokens import (
 )
 from ggtools.source.settings import Settings
 from ggtools.tokenizer.common.convert import Restored
+from ggtools.tokenizer.common.runtime import model_name
 from ggtools.tokenizer.common.source import MATCHING_FLAGS, AddedToken, Pieces, SourceTokenizer
 from ggtools.tokenizer.convert.kinds import reader_of
 from ggtools.tokenizer.convert.to_gguf import ROLE_KEYS
@@ -42,6 +43,8 @@ def inexpressible(tokenizer: SourceTokenizer) -> dict[str, Any]:
         kept["normalizers"] = pieces.normalizers
         kept["pre_tokenizers"] = pieces.pre_tokenizers
         kept["ignore_merges"] = pieces.ignore_merges
+    if len(tokenizer.before) > 1:
+        kept["before"] = tokenizer.before
     return kept
 
 
@@ -101,7 +104,7 @@ def _templates(header: Header) -> dict[str, str]:
 
 def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
     """`kept` is what `inexpressible` gave, or empty for another converter's file."""
-    model = header.text(PREFIX + "model", "none")
+    model = model_name(header)
     if model in ("none", "no_vocab"):
         return None
     tokens = header.items(PREFIX + "tokens", "STRING")
@@ -114,6 +117,8 @@ def read_tokenizer(header: Header, kept: Settings) -> SourceTokenizer | None:
     _restore_steps(restored.pieces, kept)
     tokenizer = SourceTokenizer(restored.pieces, _added_tokens(restored.tokens, types, kept))
     _read_special_tokens(tokenizer, header, restored)
+    before = [index for index in kept.items("before", int) if index in tokenizer.texts]
+    tokenizer.before = tokenizer.before or before
     tokenizer.suppressed = header.items(SUPPRESSED, "INT32", default=[])
     tokenizer.sampling = read_sampling(header.checkpoint.metadata)
     tokenizer.templates = _templates(header)

@@ -36,20 +36,36 @@ class Translation(NamedTuple):
     notes: list[str]
 
 
+def _first_token(vocabulary: Vocabulary) -> int | None:
+    """The token that llama.cpp is to put before a text. It adds one at most."""
+    source = vocabulary.source
+    if not all(index in source.texts for index in source.before):
+        raise GGToolsError("tokenizer.json's post-processor adds an id that is not a token")
+    if len(source.before) <= 1:
+        return next(iter(source.before), None)
+    start = "".join(source.texts[index] for index in source.before)
+    problem = f"every text starts with {start!r}, and llama.cpp can add only one token"
+    if not source.generates:
+        raise GGToolsError(problem)
+    # Like GLM-4's [gMASK]<sop>. A chat template writes them itself.
+    vocabulary.notes.append(f"{problem}; none is added, so start a plain prompt with them")
+    return None
+
+
 def _write_special_tokens(vocabulary: Vocabulary) -> None:
     source = vocabulary.source
-    before_fits = len(source.before) <= 1 and all(index in source.texts for index in source.before)
-    after_fits = source.after in ([], source.stops[:1])
-    if not (before_fits and after_fits):
-        ids = listing(source.before + source.after)
-        raise GGToolsError(f"the post-processor adds tokens {ids}; llama.cpp adds only BOS and EOS")
+    if source.after not in ([], source.stops[:1]):
+        raise GGToolsError(
+            f"the post-processor ends a text with the ids {source.after}; llama.cpp can add only "
+            "the EOS token"
+        )
     roles = {role: vocabulary.role(role) for role in ROLE_KEYS}
-    if source.before:
-        roles["bos"] = source.before[0]
+    if (first := _first_token(vocabulary)) is not None:
+        roles["bos"] = first
     for role, index in roles.items():
         if index is not None:
             vocabulary.set(ROLE_KEYS[role], np.uint32(index))
-    vocabulary.set("add_bos_token", np.bool_(source.before != []))
+    vocabulary.set("add_bos_token", np.bool_(first is not None))
     vocabulary.set("add_eos_token", np.bool_(source.after != []))
     if source.after and (not source.generates or source.pieces.ignores_spaces):
         _write_separator(vocabulary)
@@ -140,6 +156,8 @@ def _note_differences(vocabulary: Vocabulary, rstrip: set[str]) -> None:
     lacking = ("lstrip", "single_word") if rstrip else ("lstrip", "rstrip", "single_word")
     for flag in ("single_word",) if vocabulary.source.pieces.ignores_spaces else lacking:
         flagged = [token.content for token in vocabulary.added.values() if getattr(token, flag)]
+        if flag == "lstrip":
+            flagged = [text for text in flagged if text not in vocabulary.lstrip]
         if flagged:
             vocabulary.differences.append(f"{flag} on {listing(flagged, 3)}")
     if not vocabulary.differences:

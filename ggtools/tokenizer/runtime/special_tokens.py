@@ -20,6 +20,8 @@ _ROLES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask",
 _FORMER_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
 _STOP_ROLES = ("eos", "eot", "eom", *INFILL_STOPS)
 _ALWAYS_SHOWN = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
+_WITHOUT_DEFAULT_BOS = ("chatglm-bpe", "glm4", "glm5", "inkling2")
+_STOPS_OF_RULE = {"flint": ("<|user|>", "<|observation|>")}
 
 
 def _stated_roles(header: Header, count: int) -> dict[str, int]:
@@ -42,14 +44,20 @@ def _guessed_roles(ids: Mapping[str, int], stated: dict[str, int]) -> dict[str, 
 
 
 class SpecialTokens:
-    def __init__(self, header: Header, ids: Mapping[str, int], default_ids: dict[str, int]) -> None:
+    def __init__(
+        self, header: Header, ids: Mapping[str, int], default_ids: dict[str, int], pre: str
+    ) -> None:
+        """`pre` is tokenizer.ggml.pre."""
         self.stated = _stated_roles(header, len(ids))
         """Ids by role, as the keys give them."""
         defaults = {role: index for role, index in default_ids.items() if index < len(ids)}
+        if pre in _WITHOUT_DEFAULT_BOS:
+            defaults.pop("bos", None)
         guessed = _guessed_roles(ids, self.stated)
         self.roles = defaults | guessed | self.stated
 
-        spelled = {ids[text] for text in (*STOP_SPELLINGS, *NEWER_STOP_SPELLINGS) if text in ids}
+        spellings = (*STOP_SPELLINGS, *NEWER_STOP_SPELLINGS, *_STOPS_OF_RULE.get(pre, ()))
+        spelled = {ids[text] for text in spellings if text in ids}
         named = {self.roles[role] for role in _STOP_ROLES if role in self.roles}
         spared = {ids[text]: token_type for text, token_type in never_stops(ids).items()}
         self.stops = (spelled | named) - spared.keys()

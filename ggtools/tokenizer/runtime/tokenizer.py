@@ -11,9 +11,23 @@ from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
 from ggtools.formats.sampling import read_sampling
-from ggtools.formats.tokens import CUT_OUT, PREFIX, SUPPRESSED, TEMPLATE, TokenType
+from ggtools.formats.tokens import (
+    CHARACTER_RULES,
+    CUT_OUT,
+    LINE_RULES,
+    PREFIX,
+    SUPPRESSED,
+    TEMPLATE,
+    TokenType,
+)
+from ggtools.tokenizer.byte_level.pre_tokenizers import PRE_TOKENIZERS
 from ggtools.tokenizer.common.kinds import modules_of_kinds
-from ggtools.tokenizer.common.runtime import TokenizerModel, read_per_token, read_strings
+from ggtools.tokenizer.common.runtime import (
+    TokenizerModel,
+    model_name,
+    read_per_token,
+    read_strings,
+)
 from ggtools.tokenizer.common.string_index import StringIndex
 from ggtools.tokenizer.runtime.special_tokens import SpecialTokens
 
@@ -29,14 +43,29 @@ _FLAGS = (
     "normalizer.strip_accents",
     "remove_extra_whitespaces",
 )
+# By tokenizer.ggml.pre or by architecture, in llama_vocab::impl::load.
+_ADDS_SEPARATOR = ("roberta-bpe", "jina-v1-en", "jina-v2-code")
+_MASK_LSTRIP = (
+    "jina-v2-de",
+    "jina-v2-es",
+    "jina-v2-code",
+    "mmbert",
+    "nomic-bert-moe",
+    "jina-bert-v3",
+)
 
 
 def has_tokenizer(header: Header) -> bool:
     return header.text(PREFIX + "model") not in ("none", "no_vocab")
 
 
+def knows_pre_tokenizer(name: str) -> bool:
+    """Whether llama.cpp loads a BPE tokenizer with this tokenizer.ggml.pre. Others ignore it."""
+    return name in PRE_TOKENIZERS or name in ("", *LINE_RULES, *CHARACTER_RULES)
+
+
 def _model_class(header: Header) -> type[TokenizerModel]:
-    name = header.text(PREFIX + "model")
+    name = model_name(header)
     for module in modules_of_kinds("runtime"):
         models: dict[str, type[TokenizerModel]] = module.MODELS
         if name in models:
@@ -74,7 +103,7 @@ class RuntimeTokenizer:
         self.model = model_class(header, self.ids)
         _check_key_types(header)
 
-        self.special = SpecialTokens(header, self.ids, self.model.default_ids)
+        self.special = SpecialTokens(header, self.ids, self.model.default_ids, self.model.pre)
         self.bos = self.special.roles.get("bos", -1)
         self.eos = self.special.roles.get("eos", -1)
         self.stops = self.special.stops
@@ -89,8 +118,9 @@ class RuntimeTokenizer:
 
         self.cut_out = self._tokens_to_cut_out()
         """The tokens that are found in a text before it is split, with their ids."""
-        self.rstrip = self._tokens_with_rstrip()
-        self.lstrip = {"[MASK]"} if "modern-bert" in self._name and not self.rstrip else set()
+        self.rstrip: set[str] = set()
+        self.lstrip: set[str] = set()
+        self._find_stripping_tokens()
 
         listed = header.items(SUPPRESSED, "INT32", default=[])
         self.suppressed = {index for index in listed if 0 <= index < count}
@@ -101,7 +131,7 @@ class RuntimeTokenizer:
         return stated or self.model.always_adds_bos
 
     def _adds_separator(self) -> bool:
-        usual = self.model.adds_separator_by_default or self.model.pre == "roberta-bpe"
+        usual = self.model.adds_separator_by_default or self.model.pre in _ADDS_SEPARATOR
         return self.header.flag(PREFIX + "add_sep_token", usual)
 
     def _tokens_to_cut_out(self) -> dict[str, int]:
@@ -111,14 +141,18 @@ class RuntimeTokenizer:
         is_cut_out = np.logical_or.reduce([types == each.value for each in CUT_OUT])
         return {self.ids.text_at(index): index for index in np.flatnonzero(is_cut_out).tolist()}
 
-    @property
-    def _name(self) -> str:
-        """No key says which tokens swallow the spaces beside them: the model's name does."""
-        return self.header.text("general.name", "").lower()
+    def _find_stripping_tokens(self) -> None:
+        """No key says which tokens swallow the spaces beside them: names do."""
+        name = self.header.text("general.name", "").lower()
+        architecture = self.header.text("general.architecture", "")
+        if self.model.pre in _MASK_LSTRIP or architecture in _MASK_LSTRIP:
+            self.lstrip = {"<mask>"}
+        elif re.search("phi-?3", name):
+            self.rstrip = self._phi3s_tokens_with_rstrip()
+        elif "modern-bert" in name:
+            self.lstrip = {"[MASK]"}
 
-    def _tokens_with_rstrip(self) -> set[str]:
-        if not re.search("phi-?3", self._name):
-            return set()
+    def _phi3s_tokens_with_rstrip(self) -> set[str]:
         plain = {"<unk>", "<s>", "<|endoftext|>"}
         if not all(text in self.ids for text in (*plain, "</s>")):
             problem = "makes llama.cpp expect Phi-3's tokens, which are absent"

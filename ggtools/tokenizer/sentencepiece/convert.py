@@ -1,4 +1,4 @@
-"""SentencePiece BPE as llama.cpp's tokenizer models "llama" and "gemma4", and back."""
+"""SentencePiece BPE as llama.cpp's tokenizer models "llama", "gemma4" and "gpt2", and back."""
 
 import json
 
@@ -7,7 +7,7 @@ import numpy as np
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.checkpoint import Strings
 from ggtools.formats.header import Header
-from ggtools.formats.tokens import GEMMA4_SHOWN, PREFIX, SPACE, TokenType
+from ggtools.formats.tokens import GEMMA4_SHOWN, LINE_RULES, PREFIX, SPACE, TokenType
 from ggtools.tokenizer.common.convert import Reader, Restored, Vocabulary, unpadded_ids
 from ggtools.tokenizer.common.source import SourceTokenizer, Step, cutter
 from ggtools.tokenizer.sentencepiece.source import (
@@ -16,9 +16,12 @@ from ggtools.tokenizer.sentencepiece.source import (
     PREPEND_SPACE,
     SentencePieces,
     merges_by_score,
+    metaspace,
     scores_by_merge,
     space_normalizers,
 )
+
+_SPLITTING_METASPACE = metaspace("always") | {"split": True}
 
 
 def _wants_space_prefix(source: SourceTokenizer, pieces: SentencePieces) -> bool:
@@ -71,7 +74,8 @@ def _check_space_rules(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
         at_spaces = step.get("type") == "Split" and step.get("pattern") == {"String": " "}
         if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
             escapes = True
-            _note_metaspace(vocabulary, pieces, step)
+            if not _fits_mmbert(vocabulary, pieces):
+                _note_metaspace(vocabulary, pieces, step)
         elif not (escapes and at_spaces):  # Once escaped, there are none to split at.
             escapes = False
             break
@@ -92,6 +96,16 @@ def _unescape_added_tokens(vocabulary: Vocabulary, pieces: SentencePieces) -> No
             vocabulary.tokens[index] = spaced
 
 
+def _merges_by_list(pieces: SentencePieces) -> bool:
+    """One merge for each token means that the list is not SentencePiece's."""
+    made = set()
+    for merge in pieces.merges:
+        if (token := merge.replace(" ", "")) in made:
+            return False
+        made.add(token)
+    return bool(made)
+
+
 def _scores(vocabulary: Vocabulary, pieces: SentencePieces) -> np.ndarray:
     if pieces.scores is not None:
         scores = np.zeros(max(vocabulary.rows, len(pieces.scores)), np.float32)
@@ -99,10 +113,10 @@ def _scores(vocabulary: Vocabulary, pieces: SentencePieces) -> np.ndarray:
         return scores[: vocabulary.rows]
     vocabulary.check_merges()
     scores = np.array(scores_by_merge(pieces.merges, vocabulary.tokens), np.float32)
-    # One merge for each token means that the list is not SentencePiece's.
-    if -scores.min() == len(pieces.merges):
+    if _merges_by_list(pieces):
         vocabulary.differences.append(
-            "merging by a list (it joins any two pieces that spell a token)"
+            "merging by a list where texts get a leading space or tokens span lines (it joins any "
+            "two pieces that spell a token)"
         )
     return scores
 
@@ -113,11 +127,28 @@ def _write_llama(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
     vocabulary.set("scores", _scores(vocabulary, pieces))
 
 
-def _fits_gemma4(vocabulary: Vocabulary, pieces: SentencePieces) -> bool:
+def _fits_lines(vocabulary: Vocabulary, pieces: SentencePieces) -> bool:
+    """The models that merge by a list add no space, and split a text at line ends."""
     if not pieces.merges or vocabulary.space_prefix:
         return False
-    # That model splits a text at line ends, so no token may cross one.
     return not any("\n" in text and text.strip("\n") for text in vocabulary.source.ids)
+
+
+def _fits_mmbert(vocabulary: Vocabulary, pieces: SentencePieces) -> bool:
+    """That rule adds a space after each line end, as Metaspace does if it is an added token."""
+    if not pieces.merges or pieces.pre_tokenizers != [_SPLITTING_METASPACE]:
+        return False
+    added = {token.content: token for token in vocabulary.added.values()}
+    strips_mask = "<mask>" not in added or added["<mask>"].lstrip
+    return "\n" in added and strips_mask and PREPEND_SPACE not in pieces.normalizers
+
+
+def _write_line_rule(vocabulary: Vocabulary, pieces: SentencePieces, name: str) -> None:
+    vocabulary.check_merges()
+    vocabulary.set("model", "gpt2")
+    vocabulary.set_rule(name)
+    vocabulary.set("merges", Strings.of(pieces.merges))
+    vocabulary.set("clean_spaces", np.False_)
 
 
 def _write_gemma4(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
@@ -134,7 +165,8 @@ def _write_gemma4(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
 def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
     pieces = vocabulary.source.pieces
     assert isinstance(pieces, SentencePieces)
-    vocabulary.space_prefix = _wants_space_prefix(vocabulary.source, pieces)
+    is_mmbert = _fits_mmbert(vocabulary, pieces)
+    vocabulary.space_prefix = not is_mmbert and _wants_space_prefix(vocabulary.source, pieces)
     _mark_byte_tokens(vocabulary)
     _check_space_rules(vocabulary, pieces)
     if (unknown := vocabulary.role("unk")) is not None:
@@ -143,8 +175,13 @@ def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
     if vocabulary.space_prefix and any(token.normalized for token in vocabulary.added.values()):
         vocabulary.differences.append("matching added tokens after the space prefix")
     vocabulary.set("add_space_prefix", np.bool_(vocabulary.space_prefix))
-    if preferred_model == "gemma4" and _fits_gemma4(vocabulary, pieces):
+    if is_mmbert:
+        _write_line_rule(vocabulary, pieces, "mmbert")
+        vocabulary.lstrip = {"<mask>"}
+    elif preferred_model == "gemma4" and _fits_lines(vocabulary, pieces):
         _write_gemma4(vocabulary, pieces)
+    elif _merges_by_list(pieces) and _fits_lines(vocabulary, pieces):
+        _write_line_rule(vocabulary, pieces, "sarvam-moe")
     else:
         _write_llama(vocabulary, pieces)
 
@@ -181,4 +218,13 @@ def _read_gemma4(header: Header, tokens: list[str], types: list[int]) -> Restore
     return restored
 
 
+def _read_line_rule(header: Header, tokens: list[str], types: list[int]) -> Restored:
+    restored = _read_gemma4(header, tokens, types)
+    name = header.text(PREFIX + "pre")
+    if name == "mmbert":
+        restored.pieces.pre_tokenizers = [_SPLITTING_METASPACE]
+    return restored._replace(adds_bos=name in ("gemma4", "granite-embed-multi-311m"))
+
+
 READERS: dict[str, Reader] = {"llama": _read_llama, "gemma4": _read_gemma4}
+READERS |= {f"gpt2/{name}": _read_line_rule for name in LINE_RULES}

@@ -53,19 +53,57 @@ class ScoredModel(_EscapedSpaces):
 
 
 class LineModel(_EscapedSpaces, MergeListModel):
-    """LLAMA_VOCAB_PRE_TYPE_GEMMA4: each line is merged by a list, as if it were a word."""
+    """LLAMA_VOCAB_PRE_TYPE_SARVAM_MOE: each line is merged by a list, as if it were a word."""
 
-    always_adds_bos = True
+    default_ids: ClassVar[dict[str, int]] = {"bos": 11, "eos": 11}
+
+    @property
+    def adds_bos_by_default(self) -> bool:
+        return False
 
     @property
     def deciding_keys(self) -> str:
         return "metaspace.prepend_scheme" if self.prepend_scheme == "first" else "merges"
 
     def skips_merging(self, word: str) -> bool:
-        return word.startswith("\n")
+        return False
+
+    def words(self, text: str) -> list[str]:
+        return re.findall(r"[^\n]+|\n+", text)
 
     def encode(self, text: str, *, is_first: bool) -> Iterable[int]:
-        return self.word_ids(re.findall(r"[^\n]+|\n+", self.escaped(text, is_first=is_first)))
+        return self.word_ids(self.words(self.escaped(text, is_first=is_first)))
 
 
-MODELS: dict[str, type[TokenizerModel]] = {"llama": ScoredModel, "gemma4": LineModel}
+class _WholeLineEnds(LineModel):
+    def skips_merging(self, word: str) -> bool:
+        return word.startswith("\n")
+
+
+class Gemma4Rule(_WholeLineEnds):
+    """LLAMA_VOCAB_PRE_TYPE_GEMMA4."""
+
+    always_adds_bos = True
+
+
+class Gemma4Model(Gemma4Rule):
+    default_ids: ClassVar[dict[str, int]] = {}
+
+
+class MetaspaceModel(_WholeLineEnds):
+    """LLAMA_VOCAB_PRE_TYPE_MMBERT: each line starts with a space, and each space starts a word."""
+
+    def words(self, text: str) -> list[str]:
+        spaced = re.sub(f"(?m)^(?=[^\n{SPACE}])", SPACE, text)
+        return re.findall(f"{SPACE}[^\n{SPACE}]*|\n+", spaced)
+
+
+MODELS: dict[str, type[TokenizerModel]] = {
+    "llama": ScoredModel,
+    "gemma4": Gemma4Model,
+    "gpt2/gemma4": Gemma4Rule,
+    "gpt2/granite-embed-multi-311m": Gemma4Rule,
+    "gpt2/sarvam-moe": LineModel,
+    "gpt2/domyn-small": LineModel,
+    "gpt2/mmbert": MetaspaceModel,
+}

@@ -36,12 +36,12 @@ def space_normalizers(space_prefix: bool) -> list[Step]:
     return [PREPEND_SPACE, ESCAPE_SPACES] if space_prefix else [ESCAPE_SPACES]
 
 
-def _metaspace(scheme: str) -> Step:
+def metaspace(scheme: str) -> Step:
     return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
 
 
 def _llamas_metaspace(config: Settings) -> Step:
-    return _metaspace("always" if config.flag("legacy") else "first")
+    return metaspace("always" if config.flag("legacy") else "first")
 
 
 def scores_by_merge(merges: list[str], texts: Iterable[str]) -> list[float]:
@@ -165,7 +165,7 @@ class SentencePieces(Pieces):
         pieces = replace(
             self,
             normalizers=[step for step in self.normalizers if step != PREPEND_SPACE],
-            pre_tokenizers=[_llamas_metaspace(config) if prefix else _metaspace("never")],
+            pre_tokenizers=[_llamas_metaspace(config) if prefix else metaspace("never")],
         )
         return Correction(pieces, "tokenizer_config.json")
 

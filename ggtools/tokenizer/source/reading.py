@@ -105,6 +105,9 @@ def _read_roles(tokenizer: SourceTokenizer, named: dict[str, object]) -> None:
     for role in ROLES:
         if text := _content(named.get(f"{role}_token")):
             tokenizer.roles[role] = _mark_special(tokenizer, text)
+    for role, default in tokenizer.pieces.default_roles.items():
+        if any(token.content == default for token in tokenizer.added.values()):
+            tokenizer.roles.setdefault(role, _mark_special(tokenizer, default))
     if end := _content(named.get("eot_token")):
         is_added = any(token.content == end for token in tokenizer.added.values())
         if is_added or end in tokenizer.pieces.ids:  # The model cannot write a new one.

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import ggtools
 from ggtools.patterns import matching
-from tests.support.files import gguf_values, read_gguf
+from tests.support.files import cli, gguf_values, read_gguf
 from tests.support.places import MINI
 
 T = gguf.GGUFValueType
@@ -124,3 +124,32 @@ def test_errors_can_be_pickled(out):
 def test_a_glob_is_not_read_as_a_regular_expression(pattern, layers):
     names = (f"blk.{layer}.ffn_up.weight" for layer in (1, 2, 10, 11))
     assert matching(pattern, names) == [f"blk.{layer}.ffn_up.weight" for layer in layers]
+
+
+def test_results_show_as_short_tables_with_the_commands_figures(out):
+    result = ggtools.convert(MINI, out.with_name("{quant}.gguf"), ["q8_0", "q4_k_m"])
+    fine, coarse = (file.path for file in result.files)
+    heads, *rows = repr(result).splitlines()[:3]
+    assert heads.split()[:3] == ["file", "quant", "size"]
+    assert [row.split()[:2] for row in rows] == [[str(fine), "q8_0"], [str(coarse), "q4_k_m"]]
+
+    assert repr(ggtools.verify(MINI, coarse)) == cli("verify", MINI, coarse).out.rstrip()
+    assert repr(ggtools.rank(MINI, [fine, coarse])) in cli("verify", MINI, fine, coarse).out
+    shown = {
+        "different: 5 tensors are identical": ggtools.diff(fine, coarse),
+        f"{ggtools.open(fine).parameters:,} parameters": ggtools.size(MINI),
+        "Q8_0": ggtools.dump(fine),
+        "gguf": ggtools.open(fine),
+        "Q4_K": result.files[1],
+        "found in this language model": ggtools.check(fine),
+        "2 tokens": ggtools.generate(fine, "a", max_tokens=2),
+        f"wrote {out}": ggtools.edit(fine, out, set={"general.architecture": "x\x1b[2J\n"}),
+        r"x\x1b[2J\n": ggtools.dump(out),
+        "DIFFERS": ggtools.rank(
+            MINI, ggtools.edit(fine, out, set={"llama.rope.freq_base": 9}, force=True).paths
+        ),
+        "faithful": ggtools.repair(fine, out, source=MINI, force=True),
+    }
+    for words, each in shown.items():
+        assert words in repr(each)
+        assert len(repr(each).splitlines()) < 20

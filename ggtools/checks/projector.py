@@ -13,6 +13,7 @@ from ggtools.checks.structure import Walk
 from ggtools.checks.tally import Tally
 from ggtools.checks.verification import Report
 from ggtools.checks.weights import Proof, judge_weights
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.vision.config import load_vision
 from ggtools.families.common.vision.runtime import projector_graph
@@ -37,6 +38,8 @@ _FLOAT_ERROR = 0.25
 class ProjectorReport(Report):
     image_error: float | None = dataclasses.field(kw_only=True)
     """Of a generated image's embeddings, as a share of their size. None if it was not run."""
+
+    __repr__ = reprs.report
 
 
 class _TowerComparison(Walk):

@@ -20,6 +20,7 @@ from ggtools.checks.structure import Comparison, Pair
 from ggtools.checks.tally import Tally
 from ggtools.checks.tokens import TokenCheck
 from ggtools.checks.weights import Proof, judge_weights
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.runtime import build_from_gguf
 from ggtools.files import LocalFile, StrPath
@@ -63,6 +64,8 @@ class Report:
     """A reranker's or a classifier's."""
     fixes: tuple[str, ...] = ()
     """Commands that mend the faults. Of several, the first that works will do."""
+
+    __repr__ = reprs.report
 
     @property
     def ok(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 from ggtools.cli import terminal
+from ggtools.display.text import printable
 from ggtools.errors import GGToolsError, describe
 
 FAILED = 2
@@ -67,5 +68,5 @@ def reporting() -> Iterator[None]:
     except Exception:
         with suppress(OSError):
             for line in traceback.format_exc().splitlines():
-                print(terminal.printable(line), file=sys.stderr)
+                print(printable(line), file=sys.stderr)
         _exit(BUG, "this is a bug in ggtools")

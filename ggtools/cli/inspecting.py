@@ -9,6 +9,7 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.terminal import emit, say, say_json, screen_width, table, tell
+from ggtools.display import figures
 from ggtools.units import format_size
 
 if TYPE_CHECKING:
@@ -67,16 +68,7 @@ def _show_metadata(metadata: Mapping[str, "Key"], width: int) -> None:
 
 
 def _show_summary(result: "Dump", width: int) -> None:
-    parts = f" in {len(result.files)} files" if len(result.files) > 1 else ""
-    table(
-        [
-            ("format", f"{result.format}, {format_size(result.size)}{parts}"),
-            ("architecture", result.architecture or "unknown"),
-            ("parameters", f"{result.parameters:,}"),
-            ("context", f"{result.context:,}" if result.context else "unknown"),
-            ("bits per weight", f"{result.bits_per_weight:.2f}"),
-        ]
-    )
+    table(figures.overview(result))
     say(f"metadata ({len(result.metadata)} keys)")
     _show_metadata(result.metadata, width)
     say(f"tensors ({len(result.tensors)})")

@@ -18,9 +18,9 @@ from typing import Any, TextIO
 
 import click
 
+from ggtools.display.text import aligned, printable
 from ggtools.errors import GGToolsError
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PROGRAMS = r"(?:ggtools|llama-[a-z]+|ollama|hf|pip)"
 # Wrapping keeps these whole. A command stands in backticks, or else ends the line: after a colon,
 # which may be in colour, or alone.
@@ -46,11 +46,6 @@ class Verdict:
 
     def __str__(self) -> str:
         return self.words
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Spell out control characters, but for those in `keep`."""
-    return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 
 def is_closed_pipe(error: OSError) -> bool:
@@ -152,17 +147,11 @@ def emit(text: str) -> None:
 
 def table(rows: Sequence[Sequence[object]], right: Sequence[int] = (), indent: str = "") -> None:
     """Aligned columns; those in `right` are flush right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for row, texts in zip(rows, cells, strict=True):
-        padded = []
-        for column, (cell, text) in enumerate(zip(row, texts, strict=True)):
-            padding = " " * (widths[column] - len(text))
-            shown = _coloured_verdict(cell) if isinstance(cell, Verdict) else text
-            padded.append(padding + shown if column in right else shown + padding)
-        lines.append(indent + "  ".join(padded).rstrip())
-    if lines:
+
+    def style(cell: object, text: str) -> str:
+        return _coloured_verdict(cell) if isinstance(cell, Verdict) else text
+
+    if lines := aligned(rows, right, indent, style):
         _echo("\n".join(lines))
 
 

@@ -18,22 +18,12 @@ from ggtools.cli.terminal import (
     say_verdict,
     table,
 )
-from ggtools.units import format_size
+from ggtools.display import figures
 
 if TYPE_CHECKING:
     from ggtools.checks.verification import Report
-    from ggtools.checks.weights import Proof
 
 _MOST_SHOWN = 10
-
-
-def _describe(proof: "Proof") -> str:
-    if not proof.bounded:
-        return f"all {proof.tensors:,} tensors are the source's own weights, exact or rounded"
-    bounded = f"{proof.bounded:,} of {proof.tensors:,} tensors are {proof.reason}"
-    if proof.update is not None:
-        return f"error bounds, as {bounded}; they hold {proof.update:.0%} of the adapter's update"
-    return f"error bounds only, as {bounded}: slightly different weights would pass too"
 
 
 def show_fixes(fixes: Sequence[str]) -> None:
@@ -45,8 +35,6 @@ def show_fixes(fixes: Sequence[str]) -> None:
 
 
 def _show_findings(report: "Report") -> None:
-    if (error := getattr(report, "image_error", None)) is not None:
-        say(f"  a generated image's embeddings differ by {error:.3%}")
     say_findings("fault", report.faults[:_MOST_SHOWN])
     if len(report.faults) > _MOST_SHOWN:
         say(f"  and {len(report.faults) - _MOST_SHOWN} more; --json lists them all")
@@ -54,61 +42,25 @@ def _show_findings(report: "Report") -> None:
         say(f"  the first layer that goes wrong is {report.first_bad_layer}")
     show_fixes(report.fixes)
     if report.proof:
-        say_findings("proof", [_describe(report.proof)])
+        say_findings("proof", [figures.proof(report.proof)])
     say_findings("limit", report.limits)
 
 
-def _show_similarity(report: "Report") -> None:
-    if vectors := report.vectors:
-        line = f"cosine similarity {vectors.cosine:.6f}, at least {vectors.least_cosine:.6f}"
-        if vectors.cpu_cosine != vectors.cosine:
-            line += f"; on a CPU, with llama.cpp's 8-bit activations, {vectors.cpu_cosine:.6f}"
-        say(f"  over {vectors.texts} texts: {line}")
-    if scores := report.scores:
-        say(
-            f"  over {scores.texts} texts: largest score difference {scores.max_difference:.3g} in "
-            f"a range of {scores.spread:.3g}; {scores.same_order:.0%} of pairs keep their order"
-        )
-
-
 def _verdict(report: "Report") -> Verdict:
-    return Verdict("faithful" if report.ok else "DIFFERS", report.ok)
+    return Verdict(figures.verdict(report), report.ok)
 
 
 def show_report(report: "Report") -> None:
     rest = "to its source" if report.ok else "from its source"
     say_verdict(report.file, _verdict(report).words, report.ok, rest)
-    if figures := report.agreement:
-        say(
-            f"  over {figures.tokens} tokens: largest logit difference "
-            f"{figures.max_logit_difference:.3g}, "
-            f"top-1 agreement {figures.top1:.1%}"
-        )
-        kl = f"  KL divergence {figures.kl:.3g} +/- {figures.kl_error:.1g}"
-        if figures.cpu_kl != figures.kl:
-            on_cpu = f"{figures.cpu_kl:.3g} +/- {figures.cpu_kl_error:.1g}"
-            kl += f"; on a CPU, with llama.cpp's 8-bit activations, {on_cpu}"
-        say(kl)
-    _show_similarity(report)
+    for line in figures.measurements(report):
+        say(f"  {line}")
     _show_findings(report)
 
 
 def _show_ranking(reports: Sequence["Report"]) -> None:
-    rows: list[Sequence[object]] = [
-        ("file", "size", "KL divergence", "on a CPU", "99th pct", "top-1", "perplexity", "verdict")
-    ]
-    for report in reports:
-        figures = ["-"] * 5
-        if a := report.agreement:
-            figures = [
-                f"{a.kl:.5f} +/- {a.kl_error:.5f}",
-                f"{a.cpu_kl:.5f}",
-                f"{a.kl_99:.4f}",
-                f"{a.top1:.1%}",
-                f"{a.perplexity:.3f}",
-            ]
-        rows.append((report.file, format_size(report.size), *figures, _verdict(report)))
-    table(rows, right=range(1, 7))
+    rows = [(*figures.ranking_row(report), _verdict(report)) for report in reports]
+    table([(*figures.RANKING_HEADS, "verdict"), *rows], right=range(1, 7))
     if a := reports[0].agreement:
         say(f"over {a.tokens} tokens; the source's perplexity is {a.source_perplexity:.3f}")
     for report in reports:
@@ -187,22 +139,8 @@ def diff(as_json: bool, **arguments: Any) -> None:
     for label, names in (("added", result.added), ("removed", result.removed)):
         for name in names:
             say(f"tensor {name}: {label}")
-    rows = [
-        (
-            t.name,
-            " -> ".join(dict.fromkeys(t.types)),
-            " -> ".join(str(list(s)) for s in dict.fromkeys(t.shapes)),
-            f"{t.rmse:.3g}",
-            f"{t.relative_error:.3%}",
-        )
-        for t in result.changed
-    ]
-    if rows:
-        table([("tensor", "type", "shape", "RMSE", "relative"), *rows], right=[3, 4])
-    say(
-        f"{'equal' if result.equal else 'different'}: {result.identical_tensors} tensors are "
-        "identical"
-    )
+    table(figures.changed_tensors(result.changed), right=[3, 4])
+    say(figures.equality(result))
     raise SystemExit(0 if result.equal else 1)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ggtools.conversion import choose
+from ggtools.display import reprs
 from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.formats import recipe
 from ggtools.formats.checkpoint import Checkpoint, Metadata
@@ -49,6 +50,8 @@ class ConvertedFile:
     report: "Report | None"
     is_projector: bool = False
     """Whether it is the image encoder that goes with the other files, as --mmproj."""
+
+    __repr__ = reprs.converted_file
 
     @property
     def path(self) -> Path:

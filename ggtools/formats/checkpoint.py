@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import File
 from ggtools.tensors import Tensor
@@ -90,6 +91,8 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     files: tuple[File, ...] = ()
     notes: tuple[str, ...] = ()
+
+    __repr__ = reprs.checkpoint
 
     def get(self, key: str, default: Any = None) -> Any:
         """A metadata value in Python's built-in types."""

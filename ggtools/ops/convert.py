@@ -13,6 +13,7 @@ from ggtools.conversion.job import ConvertedFile
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
 from ggtools.conversion.projector import ProjectorRequest
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.ops.overrides import Overrides
@@ -29,6 +30,8 @@ class Conversion:
     files: tuple[ConvertedFile, ...]
     notes: tuple[str, ...]
     seconds: float
+
+    __repr__ = reprs.conversion
 
 
 @public

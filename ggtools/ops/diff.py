@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggtools.arguments import public
+from ggtools.display import reprs
 from ggtools.editing.settings_files import CONFIG, SETTINGS_FILES
 from ggtools.errors import GGToolsError
 from ggtools.files import File, StrPath
@@ -49,6 +50,8 @@ class Diff:
     changed: tuple[TensorChange, ...]
     """The worst first."""
     identical_tensors: int
+
+    __repr__ = reprs.diff
 
     @property
     def equal(self) -> bool:

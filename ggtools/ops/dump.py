@@ -9,6 +9,7 @@ import numpy as np
 
 from ggtools.arguments import public
 from ggtools.checks.loading import load_problems
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
@@ -54,6 +55,8 @@ class Dump:
     metadata: dict[str, Key]
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
+
+    __repr__ = reprs.dump
 
 
 def _stats(tensor: Tensor, threads: int) -> Stats:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggtools.arguments import Text, public
 from ggtools.chat import turns
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.model.parts import softmax
@@ -43,6 +44,8 @@ class Generation:
     steps: tuple[Step, ...]
     ended_by: str
     """"stop token", "max tokens" or "context"."""
+
+    __repr__ = reprs.generation
 
 
 def _prompt_ids(prompt: str | Sequence[int], chat: bool, tokenizer: Tokenizer | None) -> list[int]:

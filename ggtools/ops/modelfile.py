@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ggtools.arguments import public
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import StrPath
 from ggtools.formats.header import Header
@@ -25,6 +26,8 @@ class Modelfile:
     system: str | None
     stops: tuple[str, ...]
     notes: tuple[str, ...]
+
+    __repr__ = reprs.modelfile
 
 
 def _own_template(header: Header, tokenizer: RuntimeTokenizer) -> OwnTemplate | None:

@@ -11,6 +11,7 @@ from ggtools.checks.verification import Report, count_header_faults, verify_open
 from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.translate import Opened
 from ggtools.conversion.writing import VerificationError
+from ggtools.display import reprs
 from ggtools.editing.gguf import lay_out_edited
 from ggtools.editing.in_place import locate_for_editing, write_in_place
 from ggtools.editing.repair import Change, changes_between, repaired
@@ -32,6 +33,8 @@ from ggtools.source.trained import base_and_adapter
 class Repaired(Written):
     changes: tuple[Change, ...] = ()
     report: Report = field(kw_only=True)
+
+    __repr__ = reprs.repaired
 
 
 class RepairError(VerificationError):

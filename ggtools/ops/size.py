@@ -11,6 +11,7 @@ from ggtools.conversion.identity import identified
 from ggtools.conversion.job import Job
 from ggtools.conversion.projector_size import ProjectorSize, size_beside, size_from_settings
 from ggtools.conversion.translate import metadata_of
+from ggtools.display import reprs
 from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import blueprint_of
@@ -58,6 +59,8 @@ class Size:
     notes: tuple[str, ...]
     projector: ProjectorSize | None = None
     """The image encoder, which none of the other figures include."""
+
+    __repr__ = reprs.size
 
 
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:

@@ -11,6 +11,7 @@ from ggtools.arguments import Module, Pretrained, public
 from ggtools.checks.fixes import Fixes
 from ggtools.checks.plot import Plot
 from ggtools.checks.verification import Report, verify_opened
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
 from ggtools.formats.locate import locate_file, open_gguf
@@ -28,6 +29,10 @@ def _with_fix(report: Report, mend: Fixes) -> Report:
         return report
     again = replace(mend, file=report.file).convert(open_gguf(report.file))
     return replace(report, fixes=(again,))
+
+
+class _Ranking(list[Report]):
+    __repr__ = reprs.ranking
 
 
 @public
@@ -100,7 +105,7 @@ def rank(
         reports += verify_projectors(opened.origin, projectors, texts, threads, progress)
     if picture:
         picture.save([(r.file, r.size, r.agreement) for r in reports if r.agreement])
-    return [_with_fix(report, mend) for report in reports]
+    return _Ranking([_with_fix(report, mend) for report in reports])
 
 
 @public

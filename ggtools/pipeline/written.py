@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError, file_errors
 from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
@@ -24,6 +25,8 @@ class Written:
     paths: tuple[Path, ...]
     size: int
     notes: tuple[str, ...] = ()
+
+    __repr__ = reprs.written
 
 
 def file_path(output: StrPath, form: Format | None = None) -> Path:

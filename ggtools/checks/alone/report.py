@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ggtools.checks.fixes import Fixes
+from ggtools.display import reprs
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Checkup:
     notes: tuple[str, ...]
     perplexity: float | None
     """On a few sentences of simple English. None if the model was not run."""
+
+    __repr__ = reprs.checkup
 
     @property
     def ok(self) -> bool:

@@ -12,9 +12,9 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.gguf import alignment, padded
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.projector import is_projector
+from ggtools.formats.tokens import PREFIX
 from ggtools.tensors import Stored
-from ggtools.tokenizer.common.runtime import UnknownSplittingError
-from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer, knows_pre_tokenizer
 
 if TYPE_CHECKING:
     from ggtools.model.pooling import TextNetwork
@@ -52,10 +52,17 @@ def build_unless_scaled(checkpoint: Checkpoint) -> "TextNetwork | None":
         raise
 
 
+def check_pre_tokenizer(header: Header) -> None:
+    name = header.text(PREFIX + "pre", "")
+    if header.text(PREFIX + "model") == "gpt2" and not knows_pre_tokenizer(name):
+        raise header.error(PREFIX + "pre", f"is {name!r}, a pre-tokenizer that it does not know")
+
+
 def _check_tokenizer(checkpoint: Checkpoint) -> None:
     header = Header(checkpoint)
     if has_tokenizer(header):
-        RuntimeTokenizer(header).model.check_known()
+        check_pre_tokenizer(header)
+        RuntimeTokenizer(header)
 
 
 def check_projector(checkpoint: Checkpoint) -> None:
@@ -75,15 +82,11 @@ def load_problems(checkpoint: Checkpoint) -> list[str]:
     elif checkpoint.get("general.type", "model") != "model":
         return []
     problems = container_problems(checkpoint)
-    unchecked = []
     for check in checks:
         try:
             check(checkpoint)
         except UnloadableError as error:
             problems.append(str(error))
-        except UnknownSplittingError as error:
-            unchecked.append(f"{error}; llama.cpp will refuse it unless it does")
         except GGToolsError:
             pass  # An architecture or a tokenizer that we cannot judge.
-    refusals = [f"llama.cpp would not load this: {each}" for each in dict.fromkeys(problems)]
-    return refusals + unchecked
+    return [f"llama.cpp would not load this: {each}" for each in dict.fromkeys(problems)]

@@ -123,6 +123,7 @@ UNLOADABLE = {
     "does not use blk.1": with_key("llama.block_count", 1),
     "the keys call for": with_key("llama.attention.head_count_kv", 8),
     "no architecture 'llamma'": as_architecture("llamma"),
+    "a pre-tokenizer that it does not know": with_key(KEY + "pre", "invented"),
     "a tokenizer that it does not know": with_key(KEY + "model", "invented"),
     "merges is missing": without(KEY + "merges"),
     "a token twice": with_token(4, "!"),
@@ -207,7 +208,7 @@ HARMLESS = {
     ),
     "typed content": with_template(CHATML.replace("m.content", "m.content[0].text")),
     "no padding token": with_key(KEY + "padding_token_id", 2**32 - 1, TYPES.UINT32),
-    "a splitting that we do not run": with_key(KEY + "pre", "deepseek-coder"),
+    "a rarer splitting": with_key(KEY + "pre", "deepseek-coder"),
     "scales": lambda file: file.tensors.update(
         {"blk.0.attn_q.scale": (np.ones(1, np.float32), gguf.GGMLQuantizationType.F32)}
     ),

@@ -5,7 +5,12 @@ import json
 from ggtools import families
 from ggtools.checks.alone.names import ARCHITECTURES, TOKENIZER_MODELS
 from ggtools.checks.alone.report import Examination
-from ggtools.checks.loading import build_unless_scaled, check_projector, container_problems
+from ggtools.checks.loading import (
+    build_unless_scaled,
+    check_pre_tokenizer,
+    check_projector,
+    container_problems,
+)
 from ggtools.errors import GGToolsError
 from ggtools.families.common import runtime_keys
 from ggtools.families.common.runtime import Graph
@@ -108,8 +113,8 @@ def load_network(header: Header, exam: Examination) -> TextNetwork | None:
 
 
 def _check_splitting(header: Header, exam: Examination) -> None:
-    name = header.text(_PRE, "")
-    if name:
+    check_pre_tokenizer(header)
+    if header.text(_PRE, ""):
         return
     missing = f"{_PRE} is missing, so llama.cpp splits text by a generic rule, and not the model's"
     if header.tensors:

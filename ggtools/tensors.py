@@ -195,8 +195,9 @@ class RowSelection(Tensor):
         first = int(wanted.min())
         end = int(wanted.max()) + 1
         if end - first > len(wanted):
-            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-            if len(runs) * _LONG_RUN <= len(wanted):
+            jumps = np.flatnonzero(np.diff(wanted) != 1) + 1
+            if len(jumps) * _LONG_RUN < len(wanted):
+                runs = np.split(wanted, jumps)
                 return np.concatenate([self.base.read(int(r[0]), int(r[-1]) + 1) for r in runs])
         rows: Rows = self.base.read(first, end)[wanted - first]
         return rows
@@ -274,8 +275,10 @@ class Scaled(Tensor):
 
     def read(self, start: int, stop: int) -> Rows:
         factors = self.factors[np.arange(start, stop) % len(self.factors), None]
+        values = self.base.values(start, stop)
+        is_fresh = self.base.dtype != F32  # Else they may be another tensor's own memory.
         with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
-            values: Floats = self.base.values(start, stop) * factors
+            values = np.multiply(values, factors, out=values if is_fresh else None)
         return values.view(np.uint8)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ggtools.ops.export import export
     from ggtools.ops.generate import generate
     from ggtools.ops.modelfile import modelfile
+    from ggtools.ops.release import release
     from ggtools.ops.repair import repair
     from ggtools.ops.size import size
     from ggtools.ops.split import merge, split
@@ -50,6 +51,7 @@ __all__ = [
     "rank",
     "read",
     "read_key",
+    "release",
     "repair",
     "save",
     "size",
@@ -75,6 +77,7 @@ _MODULE_OF = {
     "rank": "ops.verify",
     "read": "ops.tensors",
     "read_key": "ops.dump",
+    "release": "ops.release",
     "repair": "ops.repair",
     "save": "ops.tensors",
     "size": "ops.size",

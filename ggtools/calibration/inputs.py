@@ -73,10 +73,7 @@ def measure_importance(
             squares = np.einsum("ij,ij->j", seen.rows, seen.rows)
             for name, expert in (reader for reader in seen.readers if reader[0] in tensors):
                 experts = 1 if expert is None else tensors[name].shape[0]
-                blank = Importance(
-                    np.zeros((experts, len(squares)), np.float32), np.zeros(experts, np.float32)
-                )
-                entry = entries.setdefault(name, blank)
+                entry = entries.setdefault(name, Importance.blank(experts, len(squares)))
                 entry.sums[expert or 0] += squares
                 entry.counts[expert or 0] += len(seen.rows)
         if progress:

@@ -69,6 +69,10 @@ class QuickRun(Run):
             self._products.clear()
         return self._latest
 
+    def _show(self, weight: Weight, x: Floats) -> None:
+        if self.observer:
+            self.observer(weight, x.reshape(-1, x.shape[-1]))
+
     def _guard(self, tensor: Tensor, measured: _Measured, matrices: int | None) -> None:
         entries = [each for each in self.filling.entries_of(tensor) if each in self.changeable]
         if not entries or not measured.has_outliers:
@@ -85,6 +89,7 @@ class QuickRun(Run):
         if tensor is None or not self.filling.entries_of(tensor):
             return super().multiply(weight, x)
         measured = self._measure(weight.name, x)
+        self._show(weight, x)
         if (product := self._products.get(tensor)) is None:
             self._guard(tensor, measured, len(self.tensors))
             product = np.empty((measured.inputs.tokens, tensor.rows), np.float32)
@@ -99,6 +104,8 @@ class QuickRun(Run):
         if tensor is None or not self.filling.entries_of(tensor):
             return super().multiply_experts(weight, x, routes)
         measured = self._measure(weight.name, x)
+        for route in routes if self.observer else ():
+            self._show(weight.of_expert(route.expert), x[route.rows])
         height = tensor.shape[1]
         if (product := self._products.get(tensor)) is None:
             product = np.empty((len(x), height), np.float32)
@@ -122,5 +129,6 @@ class QuickRun(Run):
         """Nothing needs the logits, so the head only gets its importance."""
         if (tensor := self.tensors.get(head.name)) is not None:
             measured = self._measure(head.name, x)
+            self._show(head, x)
             self._guard(tensor, measured, None)
             self.filling.guide_rest(tensor, measured.guidance)

@@ -10,7 +10,16 @@ from typing import Any
 import click
 
 import ggtools
-from ggtools.cli import converting, exits, inspecting, mending, rewriting, running, verifying
+from ggtools.cli import (
+    converting,
+    exits,
+    inspecting,
+    mending,
+    publishing,
+    rewriting,
+    running,
+    verifying,
+)
 
 
 class _Program(click.Group):
@@ -45,6 +54,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for _module in (converting, verifying, mending, inspecting, rewriting, running):
+for _module in (converting, publishing, verifying, mending, inspecting, rewriting, running):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -1,6 +1,5 @@
 """The commands that quantize."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.rewriting import examples, run_writer, writer
-from ggtools.cli.terminal import progress_bars, say, say_json, table, tell
+from ggtools.cli.terminal import progress_bars, say, say_command, say_json, table, tell
 from ggtools.cli.verifying import show_report
 from ggtools.units import format_size
 
@@ -30,6 +29,22 @@ def _cluster(address: str | None) -> Iterator["Executor | None"]:
 
     with connect(address) as executor:
         yield executor
+
+
+def projector_choice(mmproj: str | None, no_mmproj: bool) -> bool | str:
+    if no_mmproj and mmproj is not None:
+        raise ggtools.GGToolsError("--mmproj and --no-mmproj contradict each other")
+    return not no_mmproj if mmproj is None else mmproj
+
+
+@contextmanager
+def stopping_at_a_fault() -> Iterator[None]:
+    try:
+        yield
+    except ggtools.VerificationError as error:
+        show_report(error.report)
+        tell("error", ["the file failed verification and was not kept"])
+        raise SystemExit(1) from None
 
 
 def _show(file: "ConvertedFile", dry_run: bool) -> None:
@@ -94,20 +109,16 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
 @click.option(
     "--save-recipe", type=options.PATH, metavar="FILE", help="Save the tensors' types as a recipe."
 )
-@click.option("--requantize", is_flag=True, help="Allow a source GGUF that is already quantized.")
-@click.option("--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB.")
+@options.requantize
+@options.split_size
 @options.lora
 @options.base
 @click.option("--adapter", is_flag=True, help="Write the adapter as a LoRA GGUF; do not merge it.")
 @click.option("--mtp/--no-mtp", default=True, help="Keep a draft layer, for faster generation.")
 @options.family
 @options.task
-@click.option(
-    "--mmproj",
-    metavar="TYPE",
-    help="The image encoder's file: f16, bf16, f32 or q8_0.  [default: f16]",
-)
-@click.option("--no-mmproj", is_flag=True, help="Leave the image encoder out.")
+@options.projector
+@options.no_projector
 @options.settings
 @options.chat_template
 @click.option(
@@ -136,18 +147,11 @@ def convert(
     """
     arguments["set"] = options.assignments("--set", changes)
     rules = options.assignments("--tensor-type", tensor_type, last=True)
-    if no_mmproj and mmproj is not None:
-        raise ggtools.GGToolsError("--mmproj and --no-mmproj contradict each other")
-    arguments["mmproj"] = not no_mmproj if mmproj is None else mmproj
-    try:
-        with _cluster(scheduler) as executor, progress_bars() as progress:
-            result = ggtools.convert(
-                **arguments, tensor_types=rules, executor=executor, progress=progress
-            )
-    except ggtools.VerificationError as error:
-        show_report(error.report)
-        tell("error", ["the file failed verification and was not kept"])
-        raise SystemExit(1) from None
+    arguments["mmproj"] = projector_choice(mmproj, no_mmproj)
+    with stopping_at_a_fault(), _cluster(scheduler) as executor, progress_bars() as progress:
+        result = ggtools.convert(
+            **arguments, tensor_types=rules, executor=executor, progress=progress
+        )
     tell("note", result.notes)
     if as_json:
         say_json(result)
@@ -156,7 +160,7 @@ def convert(
         _show(file, arguments["dry_run"])
     if result.files[-1].is_projector:
         pair = "-m", str(result.files[0].path), "--mmproj", str(result.files[-1].path)
-        say(f"to run the pair: llama-server {shlex.join(pair)}")
+        say_command("to run the pair: ", ["llama-server", *pair])
     say(
         "dry run: nothing was written"
         if arguments["dry_run"]

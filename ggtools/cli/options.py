@@ -40,6 +40,18 @@ chat_template = click.option(
     metavar="FILE",
     help="Take the chat template from this Jinja file or tokenizer_config.json.",
 )
+requantize = click.option(
+    "--requantize", is_flag=True, help="Allow a source GGUF that is already quantized."
+)
+split_size = click.option(
+    "--split-size", metavar="SIZE", help="Write parts of at most this size, such as 2GB."
+)
+projector = click.option(
+    "--mmproj",
+    metavar="TYPE",
+    help="The image encoder's file: f16, bf16, f32 or q8_0.  [default: f16]",
+)
+no_projector = click.option("--no-mmproj", is_flag=True, help="Leave the image encoder out.")
 calibration_text = click.option(
     "--text", type=PATH, metavar="FILE", help="Calibrate on this text.  [default: a built-in one]"
 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ggtools.calibration.allocation import allocate_in_time
 from ggtools.calibration.inputs import NotFiniteError, measure_importance
 from ggtools.calibration.sensitivity import Sensitivity, estimate_costs, measure_sensitivity
 from ggtools.calibration.sweep import Sweep
+from ggtools.conversion import provenance
 from ggtools.conversion.subject import Subject
 from ggtools.dtypes import F32, DType
 from ggtools.files import LocalFile, StrPath
@@ -22,7 +24,7 @@ from ggtools.model.pooling import Embedder
 from ggtools.model.run import computing
 from ggtools.model.text import SEQUENCE_LENGTH
 from ggtools.parallel import Progress
-from ggtools.pipeline.plan import Entry
+from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.quant.codec import Sink, encode, naming
 from ggtools.roles import role_of
 from ggtools.units import format_size
@@ -43,6 +45,7 @@ class Calibrator:
     ) -> None:
         self.threads = threads
         self.progress = progress
+        self._text_name = provenance.text_name(text)
         subject = Subject.of(model)
         self._subject = subject
         self.tensors = subject.tensors
@@ -97,6 +100,11 @@ class Calibrator:
     def importance(self, ids: np.ndarray) -> dict[str, imatrix.Importance]:
         with self._running():
             return measure_importance(self.model, self.tensors, ids, self.threads, self.progress)
+
+    def matrix(self, path: Path, entries: dict[str, imatrix.Importance], ids: np.ndarray) -> Output:
+        """The file for importance that was measured on `ids`."""
+        metadata, tensors = imatrix.contents(entries, self._text_name, *ids.shape)
+        return lay_out(path, "gguf", metadata, [Entry(n, t, F32) for n, t in tensors.items()])
 
     @cached_property
     def sensitivities(self) -> dict[str, Sensitivity]:

@@ -1,6 +1,7 @@
 """Plans the files of one model, one for each mix. They share its reading and its calibration."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from ggtools.quant.mixes import MIXES, Mix
 
 if TYPE_CHECKING:
     from ggtools.conversion.calibrator import Calibrator
+    from ggtools.conversion.quick import Sample
 
 
 def stored_type(model: Checkpoint) -> str:
@@ -101,28 +103,33 @@ class Ladder:
             return {}
         return choose.imatrix_guidance(self.model, self._options.imatrix, self.notes)
 
-    @property
-    def _encodes(self) -> bool:
-        return any(job.uses_importance for job in self.jobs)
-
     def dry_run_notes(self) -> list[str]:
-        if self._options.method != "quick" or not self._encodes:
+        if self._options.method != "quick" or not any(job.uses_importance for job in self.jobs):
             return []
         return [MAY_SHRINK]
 
-    def calibrated(self, workers: Workers, notes: list[str]) -> list[Job]:
-        """The jobs with the means to find importance, and under `best` with their final types."""
+    def calibrated(
+        self,
+        workers: Workers,
+        notes: list[str],
+        only: Sequence[Job] | None = None,
+        sample: "Sample | None" = None,
+    ) -> list[Job]:
+        """The jobs with the means to find importance, and under `best` with their final types.
+
+        `only` are some of the jobs, and `sample` is what `quick` runs in place of its own.
+        """
         guidance = self._guidance_without_text()
-        jobs = [replace(job, guidance=guidance) for job in self.jobs]
+        jobs = [replace(job, guidance=guidance) for job in (self.jobs if only is None else only)]
         if self._options.method == "best":
             calibrator = self._calibrator(workers)
             return [job if job.is_float_mix else self._best(job, calibrator) for job in jobs]
-        if self._options.method != "quick" or not self._encodes:
+        if self._options.method != "quick" or not any(job.uses_importance for job in jobs):
             return jobs
         from ggtools.conversion.quick import QuickCalibration
 
         try:
-            quick = QuickCalibration(self.model, self._options.text)
+            quick = QuickCalibration(self.model, self._options.text, sample)
         except GGToolsError as error:
             if self._options.runs_on_text:
                 raise

@@ -13,6 +13,7 @@ from ggtools.conversion.job import Job
 from ggtools.conversion.options import Destination
 from ggtools.dtypes import BF16, DTYPES, F16, F32, DType
 from ggtools.errors import GGToolsError, listing
+from ggtools.formats.authorship import is_authorship
 from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.formats.folder import Folder
 from ggtools.formats.own_keys import VISION_KEY
@@ -162,7 +163,9 @@ class ProjectorRequest:
         if self.is_demanded or (self.is_wanted and sees_images):
             try:
                 path = text.path.with_name(destination.projector_name(self.type))
-                return [self._job(source, path, notes, threads, dry_run)]
+                job = self._job(source, path, notes, threads, dry_run)
+                shared = {k: value for k, value in text.overrides.items() if is_authorship(k)}
+                return [replace(job, overrides=shared)]
             except GGToolsError as error:
                 if self.is_demanded:
                     raise

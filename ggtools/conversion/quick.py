@@ -1,6 +1,7 @@
 """`--calibrate quick`, the default: importance from a few tokens, measured while converting."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from ggtools.files import LocalFile, StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.model.corpus import calibration_text
 from ggtools.model.network import Model
-from ggtools.model.run import computing
+from ggtools.model.run import Weight, computing
 from ggtools.pipeline.execute import Filling
 from ggtools.pipeline.plan import Entry
+from ggtools.quant.codec import Floats
 
 TOKENS = 32
 TEXT_TOKENS = 448
@@ -27,6 +29,14 @@ _SENTENCE = (
     "rises in Germany, and they didn't know why prices fell by 12%."
 )
 """Digits, code, other scripts and prose, all within its first 32 tokens."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Other tokens to run than the usual ones, and who is shown each weight's inputs."""
+
+    ids: np.ndarray
+    observer: Callable[[Weight, Floats], None]
 
 
 def _changeable(job: Job) -> dict[Entry, float]:
@@ -41,12 +51,17 @@ def _changeable(job: Job) -> dict[Entry, float]:
 class QuickCalibration:
     """Raises GGToolsError if the model cannot be run."""
 
-    def __init__(self, model: Checkpoint, text: StrPath | None) -> None:
+    def __init__(
+        self, model: Checkpoint, text: StrPath | None, given: Sample | None = None
+    ) -> None:
         self._subject = Subject.of(model)
         self._thorough = text is not None
         tokenizer = self._subject.tokenizer
         context = self._subject.model.context_length
-        if text is None:
+        self._observer = given.observer if given else None
+        if given:
+            self._ids = given.ids
+        elif text is None:
             ids = tokenizer.before + tokenizer.encode(_SENTENCE)
             self._ids = np.array([ids[: min(TOKENS, context)]])
         else:
@@ -61,6 +76,7 @@ class QuickCalibration:
         run = QuickRun(
             self._subject.ended(self._ids),
             threads=1,  # The filling's threads do all the heavy work.
+            observer=self._observer,
             filling=filling,
             tensors=self._subject.tensors,
             thorough=self._thorough,

@@ -11,6 +11,7 @@ from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings, Value, pla
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.header import Header, UnloadableError, type_name
 from ggtools.formats.key_types import accepted_types
+from ggtools.formats.own_keys import SOURCE_KEY
 from ggtools.formats.summary import Key, summarise_key
 from ggtools.formats.tokens import PREFIX
 from ggtools.formats.values import gguf_setting
@@ -22,7 +23,6 @@ _TOKENIZER = "tokenizer."
 _PER_TOKEN = (PREFIX + "tokens", PREFIX + "token_type", PREFIX + "scores")
 _EMBEDDING = "token_embd.weight"
 _SETTINGS_AS_TENSORS = ("rope_freqs.", "rope_factors_")
-_OWN_KEYS = "ggtools.source"
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def _taken_keys(source: Checkpoint, file: Checkpoint) -> Metadata:
     """All that change what llama.cpp does. The rest describe the file, and are its publisher's."""
     prefixes = [_ARCHITECTURE, "general.type", sampling.PREFIX, _TOKENIZER]
     prefixes.append(Header(source).full_key(""))
-    if _OWN_KEYS in file.metadata:
-        prefixes.append(_OWN_KEYS)
+    if SOURCE_KEY in file.metadata:
+        prefixes.append(SOURCE_KEY)
     return {k: v for k, v in _with_rows(source, file).items() if k.startswith(tuple(prefixes))}
 
 

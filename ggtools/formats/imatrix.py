@@ -28,6 +28,10 @@ class Importance:
     sums: Floats
     counts: Floats
 
+    @classmethod
+    def blank(cls, experts: int, columns: int) -> "Importance":
+        return cls(np.zeros((experts, columns), np.float32), np.zeros(experts, np.float32))
+
     def means(self) -> Floats:
         """An expert that saw no input gets equal importance everywhere."""
         counts = self.counts.reshape(-1, 1)

@@ -4,16 +4,12 @@ from pathlib import Path
 
 from ggtools.arguments import public
 from ggtools.calibration.inputs import BATCH_TOKENS
-from ggtools.conversion import provenance
 from ggtools.conversion.calibrator import Calibrator
-from ggtools.dtypes import F32
 from ggtools.errors import GGToolsError
 from ggtools.files import StrPath
-from ggtools.formats import imatrix
 from ggtools.ops.sources import open_model
 from ggtools.parallel import Progress, thread_count
 from ggtools.pipeline.execute import Workers
-from ggtools.pipeline.plan import Entry, lay_out
 from ggtools.pipeline.targets import check_targets
 from ggtools.pipeline.written import Written, file_path, write_all
 from ggtools.source.purpose import assumption
@@ -65,10 +61,6 @@ def calibrate(
     calibrator = Calibrator(opened.gguf, text, thread_count(threads), progress)
     calibrator.announce(min(tokens, BATCH_TOKENS), with_feedback=False)
     ids = calibrator.ids(tokens)
-    dataset = provenance.text_name(text)
-    metadata, tensors = imatrix.contents(calibrator.importance(ids), dataset, *ids.shape)
+    matrix = calibrator.matrix(path, calibrator.importance(ids), ids)
     notes = assumption(opened.source.config) if opened.source else []
-    entries = [Entry(name, tensor, F32) for name, tensor in tensors.items()]
-    return write_all(
-        [lay_out(path, "gguf", metadata, entries)], inputs, force, Workers(threads), notes
-    )
+    return write_all([matrix], inputs, force, Workers(threads), notes)

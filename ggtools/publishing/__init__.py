@@ -1,0 +1,1 @@
+"""Makes a folder of GGUF files that is ready for the hub."""

@@ -102,6 +102,16 @@ RELEASED = {
         "tie_word_embeddings": None,
         "tie_embedding": True,
     },
+    "lfm3": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e6,
+                "partial_rotary_factor": 0.5,
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        }
+    },
     "nemotron-h": {
         "layers_block_type": None,
         "hybrid_override_pattern": "M*-",

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from ggtools.source.config import FULL, SLIDING, Config, Wrapper
+from ggtools.source.settings import Settings
 
 CONVOLUTION = "conv"
 _DEFAULTS = Config.defaults | {
@@ -109,6 +110,18 @@ class Lfm3Config(LfmConfig):
     def default_layer_types(self) -> list[str]:
         cycle = SLIDING, CONVOLUTION, FULL, CONVOLUTION
         return [cycle[i % 4] if i else CONVOLUTION for i in range(self.num_layers)]
+
+    def _rope_section(self, layer_type: str) -> Settings:
+        """Released models call proportional RoPE "default".
+
+        Their own code and llama.cpp's converter (LFM3Model) then leave the slow pairs unturned.
+        transformers' class ignores the share under that name, and so runs them wrongly.
+        """
+        section = super()._rope_section(layer_type)
+        is_partial = section.real("partial_rotary_factor", 1.0) < 1
+        if layer_type == FULL and is_partial and section.word("rope_type", "default") == "default":
+            return Settings({**section.values, "rope_type": "proportional"}, section.origin)
+        return section
 
 
 class Lfm2VLWrapper(Wrapper):

@@ -65,7 +65,7 @@ class Size:
 
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
     """The model that convert would write, and those of its tensors that are not parameters."""
-    blueprint = blueprint_of(config, not config.tied)
+    blueprint = blueprint_of(config, not config.tied, only_to_size=True)
     title = folder.title if folder else "model"
     metadata, _ = metadata_of(blueprint, None, title)
     notes: tuple[str, ...] = ("file sizes leave out the tokenizer, usually 2 to 10 MB",)
@@ -75,6 +75,7 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
             notes = ()
         except GGToolsError as error:
             notes += (str(error),)
+    notes += tuple(f"convert refuses it: {each}" for each in blueprint.obstacles)
     tensors: dict[str, Tensor] = blueprint.constants | {
         r.target: Placeholder(r.shape, F32) for r in blueprint.rules
     }

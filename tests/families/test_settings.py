@@ -220,3 +220,13 @@ def test_an_unknown_family_gets_a_short_refusal_with_a_way_forward(sample, out):
     ) as error:
         ggtools.convert(sample, out)
     assert len(str(error.value)) < 250
+
+
+def test_betas_that_no_file_can_hold_stop_a_conversion_but_not_size(sample, out):
+    """As in Kimi K2."""
+    parameters = ggtools.size(sample).parameters
+    change_json(sample / "config.json", **rope("yarn", factor=4, beta_fast=1))
+    assert_refused(cli("convert", sample, out), "--yarn-beta-fast 1")
+    result = ggtools.size(sample)
+    assert result.parameters == parameters
+    assert "--yarn-beta-fast 1" in result.notes[-1]

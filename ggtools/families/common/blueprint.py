@@ -29,6 +29,8 @@ class Blueprint:
         self.ignored: set[str] = set()
         """Names, in either format, of tensors that nothing reads but released checkpoints hold."""
         self.notes: list[str] = []
+        self.obstacles: list[GGToolsError] = []
+        """Refusals that have no bearing on the model's size."""
         self.inexpressible: set[str] = set()
         """Keys of config.json that no GGUF key carries. Export gets them back from our own key."""
 

@@ -265,11 +265,14 @@ def restore_sizes(header: Header) -> dict[str, Any]:
     return values
 
 
-def blueprint_of(config: Config, has_head: bool) -> Blueprint:
+def blueprint_of(config: Config, has_head: bool, only_to_size: bool = False) -> Blueprint:
     converter = families.find("convert", Converter, config.model_type)
     assert converter, f"no convert.py has the model_type {config.model_type}"
     fitting = (each for each in converter.variants() if each.takes(config))
-    return next(fitting, converter)(config, has_head)
+    blueprint = next(fitting, converter)(config, has_head)
+    if blueprint.obstacles and not only_to_size:
+        raise blueprint.obstacles[0]
+    return blueprint
 
 
 def converters_of(architecture: str) -> Iterator[type[Converter]]:

@@ -43,12 +43,13 @@ def _add_yarn(blueprint: Blueprint, support: RopeSupport, rope: RopeSettings) ->
         blueprint.set_key("rope.scaling.yarn_beta_slow", rope.betas[1])
     elif rope.betas != _USUAL_BETAS:
         key = "beta_fast" if rope.betas[0] != _USUAL_BETAS[0] else "beta_slow"
-        raise rope.stated.error(
+        refusal = rope.stated.error(
             key,
             f"but for {blueprint.architecture} llama.cpp reads no betas from a file. Take them out "
             f"of config.json, and run llama.cpp with --yarn-beta-fast {rope.betas[0]:g} "
             f"--yarn-beta-slow {rope.betas[1]:g}",
         )
+        blueprint.obstacles.append(refusal)
     if not rope.stated.flag("truncate", True):
         if not support.unrounded_yarn:
             raise rope.stated.error("truncate", "but llama.cpp always truncates YaRN's range")

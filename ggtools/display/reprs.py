@@ -53,6 +53,7 @@ def _report_lines(result: "Report") -> list[str]:
         f"{result.file}: {figures.verdict(result)} {relation} its source",
         *(f"  {line}" for line in figures.measurements(result)),
         *_labelled("fault", result.faults, "  "),
+        *_labelled("fix", result.fixes, "  "),
         *_labelled("proof", [figures.proof(result.proof)] if result.proof else [], "  "),
         *_labelled("limit", result.limits, "  "),
     ]

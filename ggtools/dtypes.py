@@ -97,5 +97,6 @@ F16 = DTYPES["F16"]
 BF16 = DTYPES["BF16"]
 F64 = DTYPES["F64"]
 MXFP4 = DTYPES["MXFP4"]
+NVFP4 = DTYPES["NVFP4"]
 FLOATS = (F32, F16, BF16)
 """The float types that kernels read and write; they know each by its index here."""

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, MXFP4, DType
+from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, MXFP4, NVFP4, DType
 from ggtools.errors import GGToolsError
 from ggtools.quant.layouts import CODEBOOK_LAYOUTS, LANES, LAYOUTS, READABLE_LAYOUTS
 
@@ -114,6 +114,12 @@ def decode(rows: Rows, dtype: DType, grid: Floats | None = None) -> Floats:
         run = kernel("decode", "build_decode", dtype.name)
         grid_address = 0 if grid is None else address_of(grid)
         run(address_of(rows), len(rows), blocks, address_of(out), grid_address)
+        return out
+    if dtype in (MXFP4, NVFP4):
+        blocks = rows.shape[1] // dtype.size
+        out = aligned_rows(len(rows), 4 * blocks * dtype.block).view(np.float32)
+        run = kernel("fp4", f"build_decode_{dtype.name.lower()}")
+        run(address_of(rows), len(rows) * blocks, address_of(out))
         return out
     if dtype.name in _NUMPY_TYPES:
         with np.errstate(over="ignore"):

@@ -72,6 +72,12 @@ class RowSums:
     inversions: Floats
     """Pairs that share a scale and have changed places. Counted only for refitted types."""
 
+    def scaled(self, factors: Floats) -> "RowSums":
+        """As they would be with each row's values multiplied by its factor."""
+        squares = np.square(factors)
+        xx, xe, ee, steps = (each * squares for each in (self.xx, self.xe, self.ee, self.steps))
+        return RowSums(xx, xe, ee, steps, self.misses, self.inversions)
+
 
 def _scales_without_layout(rows: Rows, dtype: DType) -> Floats:
     blocks = rows.reshape(len(rows), -1, dtype.size)

@@ -5,8 +5,15 @@ import numpy as np
 from ggtools.quant.codec import Floats, Rows, aligned_rows, kernel
 from ggtools.quant.layouts import LANES
 
-CODE_BITS = {"U2": 2, "U4": 4, "U8": 8, "I8": 8, "F8_E4M3": 8, "F8_E5M2": 8, "TABLE4": 4}
-"""Codes fill a byte from its low bits, but for TABLE4: indices into a table, high nibble first."""
+CODE_BITS = {
+    **{f"U{bits}": bits for bits in range(1, 9)},
+    **dict.fromkeys(("I8", "F8_E4M3", "F8_E5M2"), 8),
+    **dict.fromkeys(("E2M1", "TABLE4"), 4),
+}
+"""Codes fill a row from its lowest bit on, and may straddle bytes.
+
+The exception is TABLE4: indices into a table, high nibble first.
+"""
 
 
 def decode_scaled(
@@ -17,8 +24,12 @@ def decode_scaled(
     groups: int | np.ndarray,
     zeros: np.ndarray | float = 0,
     table: Floats | None = None,
+    biases: Floats | None = None,
 ) -> Floats:
-    """(value - zero) * scale. `groups` is the size of a group, or each column's group."""
+    """(value - zero) * scale or, with `biases`, value * scale + bias.
+
+    `groups` is the size of a group, or each column's group.
+    """
     padded = columns + -columns % LANES
     if (lacking := padded * CODE_BITS[kind] // 8 - codes.shape[1]) > 0:
         codes = np.pad(codes, ((0, 0), (0, lacking)))
@@ -35,7 +46,7 @@ def decode_scaled(
         np.ascontiguousarray(each, np.float32)
         for each in (
             np.zeros(16) if table is None else table,
-            np.broadcast_to(zeros, scales.shape),
+            np.broadcast_to(zeros if biases is None else biases, scales.shape),
             scales,
         )
     ]
@@ -49,6 +60,7 @@ def decode_scaled(
         scales.shape[1],
         listed.ctypes.data,
         run,
+        biases is not None,
         out.ctypes.data,
     )
     return out[:, :columns]

@@ -7,6 +7,7 @@ from llvmlite import ir
 
 from ggtools.quant.kernels import simd
 from ggtools.quant.kernels.floats import from_half
+from ggtools.quant.kernels.fp4 import from_e2m1
 from ggtools.quant.kernels.simd import (
     ADDRESS,
     FLOATS,
@@ -40,17 +41,24 @@ _gather = simd.primitive(FLOATS, (ADDRESS, INTS), _emit_gather)
 
 
 def _build_load_codes(bits: int, high_first: bool) -> Kernel:
-    per_byte = 8 // bits
-    shifts = [
-        (per_byte - 1 - i % per_byte if high_first else i % per_byte) * bits for i in range(LANES)
-    ]
+    count = LANES * bits // 8
+    firsts = [lane * bits // 8 for lane in range(LANES)]
+    seconds = [min(first + 1, count - 1) for first in firsts]
+    shifts = [lane * bits % 8 for lane in range(LANES)]
+    if high_first:
+        shifts = [8 - bits - shift for shift in shifts]
 
     def emit(builder: Any, address: Any) -> Any:
-        data = simd.load(builder, address, ir.VectorType(simd.I8, LANES // per_byte))
-        spread = builder.shuffle_vector(
-            data, data, ir.Constant(INTS.llvm, [i // per_byte for i in range(LANES)])
-        )
-        fields = builder.lshr(builder.zext(spread, INTS.llvm), ir.Constant(INTS.llvm, shifts))
+        data = simd.load(builder, address, ir.VectorType(simd.I8, count))
+
+        def spread(order: list[int]) -> Any:
+            picked = builder.shuffle_vector(data, data, ir.Constant(INTS.llvm, order))
+            return builder.zext(picked, INTS.llvm)
+
+        words = spread(firsts)
+        if 8 % bits:
+            words = builder.or_(words, builder.shl(spread(seconds), simd.constant(8)))
+        fields = builder.lshr(words, ir.Constant(INTS.llvm, shifts))
         return builder.and_(fields, simd.constant((1 << bits) - 1))
 
     return simd.primitive(INTS, (ADDRESS,), emit)
@@ -66,6 +74,7 @@ _VALUES = {
     "I8": inline(lambda code, table: to_floats(code - (code & 0x80) * 2)),
     "F8_E4M3": _e4m3,
     "F8_E5M2": inline(lambda code, table: from_half(code << 8)),
+    "E2M1": inline(lambda code, table: from_e2m1(code)),
     "TABLE4": inline(lambda code, table: _gather(table, code)),
 }
 _unsigned = inline(lambda code, table: to_floats(code))
@@ -87,9 +96,13 @@ def build_scaled(kind: str) -> Kernel:
         group_count: int,
         groups: int,
         run: int,
+        adds: int,
         out: int,
     ) -> int:
-        """Groups are `run` consecutive columns or, if `run` is 0, listed for each in `groups`."""
+        """Groups are `run` consecutive columns or, if `run` is 0, listed for each in `groups`.
+
+        With `adds`, `zeros` holds what is added after scaling.
+        """
         for row in range(rows):
             row_zeros = zeros + 4 * row * group_count
             row_scales = scales + 4 * row * group_count
@@ -105,7 +118,8 @@ def build_scaled(kind: str) -> Kernel:
                     zero = _gather(row_zeros, listed)
                     scale = _gather(row_scales, listed)
                 value = value_of(load_codes(codes + row * stride + column * bits // 8), table)
-                store_words(out + 4 * (row * columns + column), bits_of((value - zero) * scale))
+                value = value * scale + zero if adds else (value - zero) * scale
+                store_words(out + 4 * (row * columns + column), bits_of(value))
         return 0
 
     return scaled

@@ -216,13 +216,16 @@ def select_rows(base: Tensor, period: int, order: Sequence[int], axis: int = -2)
 class Reunited(Tensor):
     """Undoes `select_rows`, given parts that between them hold each of every `period` rows."""
 
-    def __init__(self, parts: Sequence[tuple[Tensor, Sequence[int]]], shape: Shape) -> None:
-        super().__init__(shape, F32, parts[0][0].origin)
-        self.parts = parts
+    def __init__(
+        self, parts: Sequence[tuple[Tensor, Sequence[int] | np.ndarray]], shape: Shape
+    ) -> None:
+        dtypes = {part.dtype for part, _ in parts}
+        super().__init__(shape, dtypes.pop() if len(dtypes) == 1 else F32, parts[0][0].origin)
+        self.parts = [(part, np.asarray(order)) for part, order in parts]
         self.period = sum(len(order) for _, order in parts)
 
     def read(self, start: int, stop: int) -> Rows:
-        out = np.empty((stop - start, self.columns), np.float32)
+        out = np.empty((stop - start, self.dtype.nbytes(self.columns)), np.uint8)
         turns, places = np.divmod(np.arange(start, stop), self.period)
         for part, order in self.parts:
             own_places = np.full(self.period, -1)
@@ -230,8 +233,12 @@ class Reunited(Tensor):
             if (here := own_places[places] >= 0).any():
                 rows = (turns * len(order) + own_places[places])[here]
                 first = int(rows.min())
-                out[here] = part.values(first, int(rows.max()) + 1)[rows - first]
-        return out.view(np.uint8)
+                read = part.read if part.dtype == self.dtype else part.values
+                data = read(first, int(rows.max()) + 1).view(np.uint8)
+                if here.all() and (np.diff(rows) == 1).all():
+                    return data
+                out[here] = data[rows - first]
+        return out
 
 
 class Mapped(Tensor):

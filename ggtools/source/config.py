@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+from ggtools.source.mlx_layout import MlxLayout
 from ggtools.source.rope import RopeSettings, read_rope
 from ggtools.source.settings import Settings
 from ggtools.source.task import SCORE, Task
@@ -339,6 +340,11 @@ class Config(Settings):
     def is_stored_transposed(self, name: str) -> bool:
         """Whether this weight of a linear module is (inputs, outputs)."""
         return False
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        """What `sanitize` in the family's module of mlx-lm does that is particular to it."""
+        return MlxLayout()
 
     def check_embedding_adapter(self, adapter: Settings) -> None:
         """Refuse an adapter with these settings, if its change to the embedding is ambiguous."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from ggtools.source.config import Config
 from ggtools.source.mamba import MambaSettings, read_mamba
+from ggtools.source.mlx_layout import MlxLayout
 from ggtools.source.settings import Settings
 
 MULTIPLIERS = (
@@ -60,3 +61,25 @@ class FalconH1Config(Config):
         shared = mamba.groups * mamba.state_size
         heights = mamba.inner_size, mamba.inner_size, shared, shared, mamba.heads
         return np.repeat(self.multiplier_list("ssm_multipliers", len(heights)), heights)
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        """mlx-lm leaves key_multiplier out, and attention_in_multiplier out of the values."""
+        for key in (*MULTIPLIERS, "mlp_multipliers", "ssm_multipliers"):
+            if self.stated.get(key) is None:
+                raise self.error(key, "but must be stated, since mlx-lm has another default")
+        gate, down = self.multiplier_list("mlp_multipliers", 2)
+        multipliers: dict[str, float | np.ndarray] = {
+            "embed_tokens": self.real("embedding_multiplier"),
+            "lm_head": self.real("lm_head_multiplier"),
+            "q_proj": self.real("attention_in_multiplier"),
+            "k_proj": self.real("attention_in_multiplier"),
+            "o_proj": self.real("attention_out_multiplier"),
+            "in_proj": self.real("ssm_in_multiplier") * self.projection_multipliers,
+            "out_proj": self.real("ssm_out_multiplier"),
+            "gate_proj": gate,
+            "down_proj": down,
+        }
+        keys = "key_multiplier", "attention_in_multiplier"
+        unheeded = tuple(key for key in keys if self.real(key) != 1)
+        return MlxLayout(multipliers=multipliers, unheeded=unheeded)

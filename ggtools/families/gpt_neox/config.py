@@ -1,6 +1,7 @@
 """After transformers' models/gpt_neox/configuration_gpt_neox.py."""
 
 from ggtools.source.config import Config
+from ggtools.source.mlx_layout import MlxLayout
 
 
 class GptNeoXConfig(Config):
@@ -41,3 +42,7 @@ class GptNeoXConfig(Config):
 
     def has_bias(self, name: str) -> bool:
         return ".attention." not in name or self.flag("attention_bias")
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        return MlxLayout(names={"h": "layers"})

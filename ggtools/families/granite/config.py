@@ -2,6 +2,7 @@
 
 from ggtools.source.config import FULL, LINEAR, Config
 from ggtools.source.mamba import MambaSettings, read_mamba
+from ggtools.source.mlx_layout import MlxLayout
 
 _RELEASED_NAMES = {
     "experts.gate_up_proj": "input_linear.weight",
@@ -95,3 +96,10 @@ class GraniteMoeHybridConfig(GraniteMoeConfig):
     @property
     def mamba(self) -> MambaSettings:
         return read_mamba(self, self.count("mamba_expand") * self.hidden_size)
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        return MlxLayout(
+            names={"mlp.down_proj": "shared_mlp.output_linear"},
+            halves={"shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj")},
+        )

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from ggtools.source.config import FULL, SLIDING, Config, Wrapper
+from ggtools.source.mlx_layout import MlxLayout
 from ggtools.source.settings import Settings
 
 CONVOLUTION = "conv"
@@ -83,6 +84,11 @@ class Lfm2MoeConfig(LfmConfig):
     @property
     def leading_dense_layers(self) -> int:
         return min(self.count("num_dense_layers", least=0), self.num_layers)
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        dense = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+        return MlxLayout(names={f"feed_forward.{a}": f"feed_forward.{b}" for a, b in dense.items()})
 
 
 class Lfm3Config(LfmConfig):

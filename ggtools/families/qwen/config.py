@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ggtools.source.config import FULL, LINEAR, SLIDING, Config, Wrapper, periodic_layer_types
+from ggtools.source.mlx_layout import MlxLayout
 from ggtools.source.settings import Settings
 from ggtools.source.tokenizer_classes import TokenizerClasses
 from ggtools.tensors import Tensor, transposed
@@ -110,6 +111,11 @@ class Qwen35Config(Config):
 
     def default_layer_types(self) -> list[str]:
         return periodic_layer_types(self.num_layers, self.count("full_attention_interval"), LINEAR)
+
+    @property
+    def mlx_layout(self) -> MlxLayout:
+        norms = "input_layernorm", "post_attention_layernorm", "model.norm", "q_norm", "k_norm"
+        return MlxLayout(shifted_norms=tuple(f"{norm}.weight" for norm in norms))
 
 
 class Qwen35MoeConfig(Qwen35Config):

@@ -18,6 +18,7 @@ from ggtools.cli import (
     publishing,
     rewriting,
     running,
+    sizing,
     verifying,
 )
 
@@ -54,6 +55,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for _module in (converting, publishing, verifying, mending, inspecting, rewriting, running):
+for _module in (converting, publishing, verifying, mending, inspecting, sizing, rewriting, running):
     for _command in _module.COMMANDS:
         main.add_command(_command)

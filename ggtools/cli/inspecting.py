@@ -1,4 +1,4 @@
-"""The commands that describe a model."""
+"""The command that describes a model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,10 @@ import ggtools
 from ggtools.cli import options
 from ggtools.cli.terminal import emit, say, say_json, screen_width, table, tell
 from ggtools.display import figures
-from ggtools.units import format_size
 
 if TYPE_CHECKING:
     from ggtools.formats.summary import Key
     from ggtools.ops.dump import Dump, TensorInfo
-    from ggtools.ops.size import Size
 
 _LONGEST_VALUE = 100
 _SHORTEST_VALUE = 20
@@ -116,58 +114,4 @@ def dump(key: str | None, unfolded: bool, as_json: bool, **arguments: Any) -> No
     tell("warning", result.warnings)
 
 
-def _show_parameters(result: "Size") -> None:
-    say(f"{result.architecture}: {result.parameters:,} parameters")
-    shares = dict(result.shares)
-    if result.active_parameters < result.parameters:
-        shares["active"] = result.active_parameters
-    rows = [
-        (name.replace("_", "-"), f"{count:,}", f"{count / result.parameters:.1%}")
-        for name, count in shares.items()
-    ]
-    table(rows, right=[1, 2], indent="  ")
-
-
-def _show_file_sizes(result: "Size") -> None:
-    say("file size, at most")
-    rows = [
-        (mix, format_size(nbytes), f"{8 * nbytes / result.parameters:.2f} bits per weight")
-        for mix, nbytes in result.file_sizes.items()
-    ]
-    table(rows, right=[1, 2], indent="  ")
-
-
-def _show_running_costs(result: "Size") -> None:
-    say(f"KV cache (16-bit): {result.kv_bytes_per_token:,} bytes per token")
-    rows = [
-        (f"{context:,} tokens", format_size(nbytes), f"{nbytes / 2**30:.2f} GiB")
-        for context, nbytes in result.kv_bytes.items()
-    ]
-    table(rows, right=[0, 1, 2], indent="  ")
-    say(
-        f"compute: {result.flops_per_token / 1e9:.3g} GFLOPs per token, plus "
-        f"{result.attention_flops_per_token / 1e9:.3g} for attention at {result.context:,} tokens"
-    )
-
-
-@click.command()
-@click.argument("model", type=options.PATH)
-@click.option("--context", type=int, metavar="N", help="Also give the costs at this context.")
-@options.family
-@options.as_json
-def size(as_json: bool, **arguments: Any) -> None:
-    """Will it fit? From a config.json, a folder, a hub model or a GGUF file."""
-    result = ggtools.size(**arguments)
-    tell("note", result.notes)
-    if as_json:
-        say_json(result)
-        return
-    _show_parameters(result)
-    _show_file_sizes(result)
-    _show_running_costs(result)
-    if projector := result.projector:
-        sizes = ", ".join(f"{name} {format_size(n)}" for name, n in projector.file_sizes.items())
-        say(f"projector, on top of those: {projector.parameters:,} parameters; {sizes}")
-
-
-COMMANDS = (dump, size)
+COMMANDS = (dump,)

@@ -19,6 +19,7 @@ from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
 from ggtools.tensors import Tensor
+from ggtools.units import bits_per_weight
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ def dump(
         architecture=architecture,
         parameters=checkpoint.parameters,
         context=_context(checkpoint, config, architecture),
-        bits_per_weight=8 * nbytes / max(checkpoint.parameters, 1),
+        bits_per_weight=bits_per_weight(nbytes, checkpoint.parameters),
         metadata=metadata,
         tensors=tuple(map(describe, names)),
         warnings=(*checkpoint.notes, *problems),

@@ -154,6 +154,11 @@ def test_only_the_headers_of_a_gguf_are_fetched(hub, local, command):
     assert 0 < sum(size for _, size in hub.sent) < 2 * 70_000
 
 
+def test_size_counts_the_projector_of_the_repository(hub, local):
+    fit = hub.cli("size", f"{QUANTS}:Q8_0", "--fit", "1GB", "--json").json["fit"]
+    assert fit["projector_bytes"] == (local / "eyes.gguf").stat().st_size
+
+
 def test_several_models_are_listed_and_each_choice_works(hub):
     result = hub.cli("dump", QUANTS)
     assert_refused(result, "4 GGUF models", ":Q4_K_M (790.")

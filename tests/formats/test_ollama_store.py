@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +85,14 @@ def test_a_list_of_manifests_gives_llama_cpps_and_hides_an_older_entry(store, mo
     ]
     store.add("manifests-v2/ollama.com/library/both/latest", {"manifests": children})
     assert ggtools.diff("ollama:both", model).equal
+
+
+def test_size_counts_the_projector_layer(store, model):
+    ggtools.save("eyes.gguf", {"w": [1.0] * 8}, {"general.architecture": "clip"})
+    layers = ("model", model.read_bytes()), ("projector", Path("eyes.gguf").read_bytes())
+    store.add(f"{LIBRARY}/seeing/latest", store.manifest(*layers))
+    assert ggtools.size("ollama:seeing").projector.parameters == 8
+    assert ggtools.size("ollama:mini").projector is None
 
 
 def test_what_is_not_one_gguf_model_is_refused(store):

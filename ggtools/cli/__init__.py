@@ -37,11 +37,45 @@ class _Program(click.Group):
 
     def invoke(self, context: click.Context) -> Any:
         with exits.reporting():
-            return super().invoke(context)
+            try:
+                return super().invoke(context)
+            except click.NoSuchOption as error:
+                from ggtools.cli import spellings
+
+                command = str(context.invoked_subcommand)
+                if pointer := spellings.for_option(command, error.option_name):
+                    raise ggtools.GGToolsError(pointer) from None
+                raise
+
+    def resolve_command(
+        self, context: click.Context, arguments: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if arguments[0] not in self.commands and not context.resilient_parsing:
+            from ggtools.cli import spellings
+
+            if pointer := spellings.for_command(arguments[0]):
+                raise ggtools.GGToolsError(pointer)
+        return super().resolve_command(context, arguments)
+
+
+_EXAMPLES = """\b
+Examples:
+  ggtools size HuggingFaceTB/SmolLM2-1.7B-Instruct --fit 2GB
+  ggtools convert ./my-model out.gguf --quant q4_k_m --verify
+  ggtools dump out.gguf
+
+\b
+A model is named as any of these:
+  FOLDER or FILE      OWNER/REPO/PATH       https://huggingface.co/...
+  OWNER/REPO          OWNER/REPO@REVISION   ollama:NAME
+  OWNER/REPO:Q4_K_M
+"""
 
 
 @click.group(
-    cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Program,
+    epilog=_EXAMPLES,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ggtools.__version__, prog_name="ggtools")
 def main() -> None:

@@ -2,25 +2,50 @@
 
 import atexit
 import gc
+import importlib
 import io
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
 
 import ggtools
-from ggtools.cli import (
-    converting,
-    exits,
-    inspecting,
-    mending,
-    publishing,
-    rewriting,
-    running,
-    sizing,
-    verifying,
+from ggtools.cli import exits
+
+# Each has COMMANDS. Those whose work is shortest come first, as a command imports all before it.
+_MODULES = (
+    "inspecting",
+    "sizing",
+    "converting",
+    "verifying",
+    "rewriting",
+    "mending",
+    "running",
+    "publishing",
 )
+
+
+def _all_commands() -> Iterator[click.Command]:
+    for name in _MODULES:
+        yield from importlib.import_module(f"{__name__}.{name}").COMMANDS
+
+
+class _Commands(Mapping[str, click.Command]):
+    """By name. Modules are imported only until the command is found."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        for command in _all_commands():
+            if command.name == name:
+                return command
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (str(command.name) for command in _all_commands())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Program(click.Group):
@@ -74,6 +99,7 @@ A model is named as any of these:
 
 @click.group(
     cls=_Program,
+    commands=_Commands(),
     epilog=_EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -87,8 +113,3 @@ def main() -> None:
     exits.interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-for _module in (converting, publishing, verifying, mending, inspecting, sizing, rewriting, running):
-    for _command in _module.COMMANDS:
-        main.add_command(_command)

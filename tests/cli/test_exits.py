@@ -74,6 +74,7 @@ def test_headers_alone_need_no_compiler_and_nothing_needs_an_oracle(out):
         "transformers",
         "huggingface_hub",
     }
+    assert not loaded("dump", out) & {"ggtools.cli.converting", "ggtools.formats.hub_names"}
     assert not (loaded("dump", out) | loaded("size", MINI)) & {
         "numba",
         "llvmlite",

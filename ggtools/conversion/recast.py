@@ -41,13 +41,18 @@ def _sections(values: dict[str, Any]) -> list[dict[str, Any]]:
     return [values, *(section for each in inner for section in _sections(each))]
 
 
+def _is_quantized_weight(name: str, tensor: Tensor) -> bool:
+    """Some libraries state their scheme in a file of their own, which is not copied."""
+    is_weight = name.endswith(("weight", "weight_packed"))
+    return tensor.dtype.name.startswith("F8") or (is_weight and not is_float(tensor.dtype))
+
+
 def _decoded(
     stored: dict[str, Tensor], config: Config, folder: Folder, values: dict[str, Any]
 ) -> dict[str, Tensor]:
     """Takes the scheme out of `values`. Buffers of integers, such as position_ids, stay."""
     stated = [each.pop(key, None) for each in _sections(values) for key in _QUANTIZATION_KEYS]
-    is_quantized = any(stated) or any(name.endswith(".qweight") for name in stored)
-    if not is_quantized and not any(t.dtype.name.startswith("F8") for t in stored.values()):
+    if not any(stated) and not any(_is_quantized_weight(*item) for item in stored.items()):
         return stored
     buffers = {name: tensor for name, tensor in stored.items() if name.endswith("position_ids")}
     rest = {name: tensor for name, tensor in stored.items() if name not in buffers}

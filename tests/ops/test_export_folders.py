@@ -161,4 +161,6 @@ def test_refusals_leave_nothing_behind(sample, model, tmp_path):
     assert_refused(cli("export", both, never), "ggtools export", "--lora")
     set_value(sample, 1e6)
     assert_refused(cli("export", sample, never, "--dtype", "f16"), "too large")
+    change_weights(sample, lambda tensors: tensors | {"model.norm.weight": np.ones(256, np.int8)})
+    assert_refused(cli("export", sample, never), "not a float type")
     assert not never.exists()

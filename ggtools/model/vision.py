@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -68,27 +68,36 @@ class Average(Part):
         return np.asarray(_squares(x, self.pooling_size).mean(axis=(2, 3)))
 
 
-def _interpolation(count: int, side: int) -> Floats:
-    """Linear, from `side` points to `count`, with the ends aligned."""
-    distances = abs(np.linspace(0, side - 1, count)[:, None] - np.arange(side))
-    return np.asarray(np.maximum(1 - distances, 0), np.float32)
+Stretch: TypeAlias = Literal["ends aligned", "antialiased"]
+
+
+def _interpolation(count: int, side: int, stretch: Stretch) -> Floats:
+    """Linear, from `side` points to `count`, as PyTorch's `interpolate` has it."""
+    if stretch == "ends aligned":
+        centers = np.linspace(0, side - 1, count)
+        reach = 1.0
+    else:
+        centers = (np.arange(count) + 0.5) * side / count - 0.5
+        reach = max(side / count, 1)
+    weights = np.maximum(1 - abs(centers[:, None] - np.arange(side)) / reach, 0)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
 
 
 @dataclass(frozen=True)
 class GridPositions(Part):
-    """Adds a square table. Unless it is `stretched`, a smaller image takes its top left corner."""
+    """Adds a square table. Without a `stretch`, a smaller image takes its top left corner."""
 
     table: Weight
-    stretched: bool = False
+    stretch: Stretch | None = None
 
     def __call__(self, x: Floats, run: Run) -> Floats:
         rows, columns, width = x.shape
         side = math.isqrt(self.table.tensor.rows)
         table = self.table.tensor.values().reshape(side, side, width)
-        if not self.stretched:
+        if not self.stretch:
             return x + table[:rows, :columns]
-        table = np.tensordot(_interpolation(rows, side), table, 1)
-        return np.asarray(x + _interpolation(columns, side) @ table)
+        table = np.tensordot(_interpolation(rows, side, self.stretch), table, 1)
+        return np.asarray(x + _interpolation(columns, side, self.stretch) @ table)
 
 
 @dataclass(frozen=True)
@@ -247,6 +256,23 @@ class PatchAttention(Part):
 
 
 @dataclass(frozen=True)
+class GatedGridConvolution(Part):
+    """Convolves each channel over neighbouring patches, between two gates."""
+
+    input: Linear
+    kernel: Weight
+    output: Linear
+
+    def __call__(self, x: Floats, run: Run) -> Floats:
+        input_gate, output_gate, values = np.split(self.input(x, run), 3, axis=-1)
+        kernel = self.kernel.tensor.array()[:, 0]
+        margin = kernel.shape[-1] // 2
+        padded = np.pad(input_gate * values, [(margin, margin), (margin, margin), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, kernel.shape[1:], axis=(0, 1))
+        return self.output(output_gate * np.einsum("rcwyx,wyx->rcw", windows, kernel), run)
+
+
+@dataclass(frozen=True)
 class Block:
     body: Chain
     deepstack: Chain | None = None
@@ -261,6 +287,12 @@ class Sizing:
     longest_edge: int | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+    resample: str | None = None
+    tile_size: int | None = None
+    min_tiles: int | None = None
+    max_tiles: int | None = None
+    max_pixels_tolerance: float | None = None
+    """An image is cut into tiles if it has more than this many times `max_pixels`."""
 
 
 @dataclass(frozen=True)

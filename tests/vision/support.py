@@ -55,6 +55,9 @@ _DEEPSTACK = _QWEN3 | {"deepstack_visual_indexes": [2, 0]}
 _AREAS = {"size": {"shortest_edge": 1024, "longest_edge": 90000}}
 _GEMMA4 = _TOWER | {"head_dim": 32, "num_key_value_heads": 2, "position_embedding_size": 64}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SIGLIP2 = _TOWER | {"model_type": "siglip2_vision_model", "num_patches": 49}
+_LFM2_TILES = {"encoder_patch_size": 8, "tile_size": 128, "min_tiles": 3, "max_tiles": 9}
+_LFM3 = _TOWER | {"num_key_value_heads": 2, "layer_types": ["full_attention", "conv"]}
 _SMALL = (64, 64), (48, 80)
 _LARGE = (168, 168), (140, 252)
 _FIXED = (48, 48), (48, 96)
@@ -124,6 +127,23 @@ CASES = {
     ),
     "qwen3.5": Case("qwen3_5", _text("qwen3.5"), _QWEN3, _AREAS, _SMALL),
     "qwen3.5-moe": Case("qwen3_5_moe", _text("qwen3.5-moe"), _QWEN3, _AREAS, _SMALL),
+    "lfm2-vl": Case(
+        "lfm2_vl",
+        _text("lfm2"),
+        _SIGLIP2 | {"vision_use_head": False},
+        _LFM2_TILES,
+        _SMALL,
+        {"projector_hidden_size": 96},
+    ),
+    "lfm2-vl-no-norm": Case(
+        "lfm2_vl",
+        _text("lfm2"),
+        _SIGLIP2 | {"intermediate_size": 64},
+        {"encoder_patch_size": 8, "downsample_factor": 3, "do_image_splitting": False},
+        ((72, 72), (48, 120)),
+        {"projector_hidden_size": 64, "projector_use_layernorm": False, "downsample_factor": 3},
+    ),
+    "lfm3-vl": Case("lfm3_vl", _text("lfm3"), _LFM3, _AREAS, _SMALL, {"projector_hidden_size": 96}),
 }
 
 
@@ -213,6 +233,18 @@ def _gemma4_features(model, pixels):
     return torch.cat([*out])
 
 
+def _lfm2_features(model, pixels):
+    torch = oracles.library("torch")
+    side = model.config.vision_config.patch_size
+    rows, columns = pixels.shape[1] // side, pixels.shape[2] // side
+    patches = pixels.reshape(3, rows, side, columns, side).permute(1, 3, 2, 4, 0)
+    return model.get_image_features(
+        patches.reshape(1, rows * columns, -1),
+        torch.tensor([[rows, columns]]),
+        torch.ones(1, rows * columns, dtype=torch.int32),
+    ).pooler_output[0]
+
+
 def _pixtral_features(model, pixels):
     """With the token that the processor puts between rows."""
     torch = oracles.library("torch")
@@ -232,8 +264,10 @@ def transformers_embeddings(model, image):
         colours = (colours - COLOURS["image_mean"]) / COLOURS["image_std"]
     pixels = torch.tensor(colours, dtype=torch.float32).permute(2, 0, 1)
     with torch.no_grad():
-        if kind.startswith("qwen"):
+        if kind.startswith(("qwen", "lfm3")):
             features = _qwen_features(model, pixels)
+        elif kind == "lfm2_vl":
+            features = _lfm2_features(model, pixels)
         elif kind.startswith("gemma4"):
             features = _gemma4_features(model, pixels)
         elif kind in ("mistral3", "llava"):

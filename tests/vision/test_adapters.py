@@ -13,6 +13,7 @@ from tests.vision.support import CASES, libmtmd_embeddings, picture, transformer
 ADAPTERS = {
     "text and tower": ("gemma3", {"target_modules": ["q_proj", "fc1", "patch_embedding"]}),
     "tower alone": ("qwen2.5-vl", {"target_modules": ["qkv", "proj"], "use_dora": True}),
+    "renamed modules": ("lfm3-vl", {"target_modules": ["patch_embed", "in_proj", "linear_1"]}),
     "projector saved whole": (
         "mistral3",
         {"target_modules": ["k_proj"], "modules_to_save": ["multi_modal_projector"]},

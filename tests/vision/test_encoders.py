@@ -31,6 +31,8 @@ each_graph = pytest.mark.parametrize(
         "qwen2-vl",
         "qwen2.5-vl",
         "qwen3-vl",
+        "lfm2-vl",
+        "lfm3-vl",
     ],
 )
 TILED = ("idefics3", "smolvlm")
@@ -50,7 +52,7 @@ def test_libmtmd_embeds_images_as_transformers_does(seeing, case):
         if case in TILED:
             size = size[0] * 96 // size[1], 96
         image = picture(*size)
-        least = 1 if case.startswith("gemma4") else -1
+        least = 1 if case.startswith(("gemma4", "lfm2")) else -1
         chunks = support.libmtmd_embeddings(made.text, made.projector, image, least)
         tiles = [image]
         if case in TILED:
@@ -58,6 +60,39 @@ def test_libmtmd_embeds_images_as_transformers_does(seeing, case):
             chunks.pop()  # The whole image, made smaller.
         expected = np.concatenate([transformers_embeddings(made.model, tile) for tile in tiles])
         assert error(np.concatenate(chunks), expected) < 3e-3
+
+
+def test_libmtmd_cuts_lfm2_s_own_tiles(seeing):
+    made = seeing("lfm2-vl")
+    image = picture(384, 384)
+    *chunks, _thumbnail = support.libmtmd_embeddings(made.text, made.projector, image)
+    tiles = [image[y : y + 128, x : x + 128] for y in (0, 128, 256) for x in (0, 128, 256)]
+    expected = np.concatenate([transformers_embeddings(made.model, tile) for tile in tiles])
+    assert error(np.concatenate(chunks), expected) < 5e-3
+
+
+def test_lfm2_s_other_token_limits_are_noted(seeing, tmp_path, out):
+    folder = shutil.copytree(seeing("lfm2-vl").folder, tmp_path / "model")
+    change_json(folder / "preprocessor_config.json", max_image_tokens=512)
+    result = ggtools.convert(folder, out, verify=True)
+    assert any("--image-max-tokens 512" in note for note in result.notes)
+    assert any("max_pixels" in limit for limit in result.files[-1].report.limits)
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "key", "value"),
+    [
+        ("lfm2-vl", "config.json", "projector_bias", False),
+        ("lfm2-vl", "config.json", "projector_hidden_act", "relu"),
+        ("lfm2-vl", "preprocessor_config.json", "min_tiles", 10),
+        ("lfm3-vl", "preprocessor_config.json", "resample", 1),
+    ],
+)
+def test_lfm_settings_that_llama_cpp_lacks_are_refused(seeing, case, file, key, value, tmp_path):
+    folder = shutil.copytree(seeing(case).folder, tmp_path / "model")
+    change_json(folder / file, **{key: value})
+    with pytest.raises(ggtools.GGToolsError, match=key):
+        ggtools.convert(folder, tmp_path / "out.gguf", mmproj="f16")
 
 
 @every_case
@@ -83,7 +118,7 @@ def test_every_type_passes_verify_and_runs(seeing, case, kind, out):
     image = picture(*CASES[case].sizes[0])
     if case in TILED:  # A flat image, so that resizing leaves it alone.
         image[:] = image[0, 0]
-    least = 1 if case.startswith("gemma4") else -1
+    least = 1 if case.startswith(("gemma4", "lfm2")) else -1
     got = support.libmtmd_embeddings(made.text, projector.path, image, least)[-1]
     expected = transformers_embeddings(made.model, image)
     assert np.linalg.norm(got - expected) < 0.15 * np.linalg.norm(expected)
@@ -98,7 +133,7 @@ def _as_released(tensors):
 def test_released_names_and_those_of_transformers_5_give_one_file(seeing, case, tmp_path, out):
     made = seeing(case)
     folder = support.save_model(tmp_path / "model", case, made.model, save_original_format=False)
-    if case == "gemma3":
+    if case in ("gemma3", "lfm2-vl"):
         assert not any("vision_model" in name for name in ggtools.open(folder).tensors)
         change_weights(folder, _as_released)
     files = ggtools.convert(folder, out, "f32", mmproj="f32", verify=True).files
@@ -122,6 +157,8 @@ def test_any_misspelt_or_changed_tensor_fails_verify(seeing, case, out):
 def _another(value):
     if isinstance(value, bool):
         return not value
+    if isinstance(value, str):
+        return {"bilinear": "bicubic", "bicubic": "bilinear"}[value]
     return [each * 2 + 0.1 for each in value] if isinstance(value, list) else value * 2
 
 

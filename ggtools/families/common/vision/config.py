@@ -51,6 +51,8 @@ class VisionConfig(Settings):
     """The modules that hold the encoder's weights."""
     unread: ClassVar[tuple[str, ...]] = ()
     """How the names start of stored weights that play no part in an image's embeddings."""
+    renamed_modules: ClassVar[dict[str, str]] = {}
+    """For a released module's name, that of transformers 5 (conversion_mapping.py)."""
     defaults: ClassVar[dict[str, Any]]
     processor_defaults: ClassVar[dict[str, Any]]
     spellings: ClassVar[dict[str, str]] = {}
@@ -136,6 +138,30 @@ class VisionConfig(Settings):
         return [each / white for each in mean], [each / white for each in deviation]
 
 
+class AreaLimitedConfig(VisionConfig):
+    """For the families that use image_processing_qwen2_vl.py."""
+
+    processor_defaults: ClassVar[dict[str, Any]] = {
+        **CLIP_COLOURS,
+        "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
+    }
+
+    def _pixel_limit(self, key: str, misnomer: str) -> int:
+        """The older key overrules `size`, whose "edges" are areas too."""
+        size = self.processor.section("size")
+        if self.processor.has(key):
+            return self.processor.count(key)
+        return size.count(key if size.has(key) else misnomer)
+
+    @property
+    def min_pixels(self) -> int:
+        return self._pixel_limit("min_pixels", "shortest_edge")
+
+    @property
+    def max_pixels(self) -> int:
+        return self._pixel_limit("max_pixels", "longest_edge")
+
+
 @dataclass(frozen=True)
 class VisionSource:
     config: VisionConfig
@@ -143,14 +169,17 @@ class VisionSource:
     """As floats, with any adapter merged, and without the model's root in their names."""
 
 
-def _stored_tensors(source: Source, parts: Sequence[str]) -> dict[str, Tensor]:
+def _stored_tensors(source: Source, family: type[VisionConfig]) -> dict[str, Tensor]:
+    parts = family.parts
     tensors: dict[str, Tensor] = {}
     for name, tensor in read_weights(source.folder).tensors.items():
         plain = names.canonical(name, source.config)
+        if names.other_part(plain) not in parts:
+            continue
+        plain = ".".join(family.renamed_modules.get(word, word) for word in plain.split("."))
         if plain in tensors:
             raise GGToolsError(f"the weights hold {plain} twice, once as {name}")
-        is_buffer = plain.endswith((".inv_freq", ".position_ids"))
-        if names.other_part(plain) in parts and not is_buffer:
+        if not plain.endswith((".inv_freq", ".original_inv_freq", ".position_ids")):
             tensors[plain] = tensor
     if not tensors:
         raise GGToolsError(f"the weights have no {parts[0]}")
@@ -169,7 +198,7 @@ def vision_family(text: Config) -> type[VisionConfig]:
 def load_vision(source: Source) -> VisionSource:
     text = source.config
     family = vision_family(text)
-    tensors = _stored_tensors(source, family.parts)
+    tensors = _stored_tensors(source, family)
     folders = [folder for folder in (source.adapter, source.folder) if folder]
     config = family(text, read_processor(folders), folders)
     tensors = quantized.decode_all(tensors, text, source.folder)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,11 +10,11 @@ import numpy as np
 from ggtools.errors import GGToolsError
 from ggtools.families.common import vision
 from ggtools.families.common.blueprint import Blueprint
-from ggtools.families.common.rules import SAME, Transform
+from ggtools.families.common.rules import SAME, Axis, Pool, Rule, Transform, reorder
 from ggtools.families.common.vision.config import EMBEDDING, VisionConfig
 from ggtools.formats.header import Header
 from ggtools.formats.projector import ARCHITECTURE
-from ggtools.tensors import Shape, Tensor
+from ggtools.tensors import InMemory, Reshaped, Shape, Tensor, select_rows
 
 _ACTIVATION_KEYS = {
     "gelu_tanh": "clip.use_gelu",
@@ -21,6 +22,32 @@ _ACTIVATION_KEYS = {
     "silu": "clip.use_silu",
     "quick_gelu": None,
 }
+_FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
+
+
+def channels_first(pixels: int) -> Transform:
+    """For a matrix that takes each pixel's colours together."""
+    return reorder(np.arange(3 * pixels).reshape(pixels, 3).T.ravel().tolist(), Axis.COLUMNS)
+
+
+@dataclass(frozen=True)
+class _FrameRule(Rule):
+    """The kernel spans two frames of a video, and llama.cpp has a convolution for each."""
+
+    def gather(self, pool: Pool) -> Tensor | None:
+        assert self.stored_shape
+        stored = pool.take(self.source, self.stored_shape)
+        if stored is None:
+            return None
+        side = self.shape[-1]
+        first = _FRAMES.index(self.target) * side
+        rows = Reshaped(stored, (stored.count // side, side))
+        return select_rows(rows, 2 * side, range(first, first + side)).window(0, self.shape)
+
+    def scatter(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        assert self.stored_shape
+        kernel = np.stack([tensors[name].array() for name in _FRAMES], axis=2)
+        return {self.source: InMemory.of(kernel.reshape(self.stored_shape))}
 
 
 class ProjectorConverter(Blueprint):
@@ -60,7 +87,7 @@ class ProjectorConverter(Blueprint):
         self.add_keys()
         self.add_inputs()
         for index in range(settings.num_layers):
-            self.add_block(f"{self.layers_name}.{index}", f"v.blk.{index}")
+            self.add_block(f"{self.layers_name}.{index}", f"v.blk.{index}", index)
         self.add_head()
 
     def refusal(self, key: str, needed: str) -> GGToolsError:
@@ -126,16 +153,36 @@ class ProjectorConverter(Blueprint):
     def norm(self, source: str, target: str, size: int = 0) -> None:
         self.linear(source, target, (size or self.width,), self.norm_biases)
 
+    def add_patch_matrix(self, source: str) -> None:
+        """A linear layer over a patch's pixels becomes the convolution's kernel."""
+        pixels = self.vision.patch_size**2
+        stored = self.width, 3 * pixels
+        kernel = self.kernel_shape
+        order = channels_first(pixels)
+        transform = Transform(
+            Axis.COLUMNS,
+            lambda tensor: Reshaped(order.forward(tensor), kernel),
+            lambda tensor: order.backward(Reshaped(tensor, stored)),
+        )
+        self.rules.append(Rule(source, "v.patch_embd.weight", kernel, transform, stored))
+
+    def add_frames(self, source: str, stored: Shape) -> None:
+        for name in _FRAMES:
+            self.rules.append(_FrameRule(source, name, self.kernel_shape, stored_shape=stored))
+
     def add_inputs(self) -> None:
         raise NotImplementedError
 
-    def add_block(self, source: str, target: str) -> None:
+    def add_block(self, source: str, target: str, layer: int) -> None:
         for module, name in self.block_norms.items():
             self.norm(f"{source}.{module}", f"{target}.{name}")
+        self.add_mixer(source, target, layer)
+        self.add_feed_forward(source, target)
+
+    def add_mixer(self, source: str, target: str, layer: int) -> None:
         self.add_projections(f"{source}.{self.attention_name}", target)
         shape = self.width, self.vision.num_heads * self.vision.head_size
         self.block_linear(f"{source}.{self.output_name}", f"{target}.attn_out", shape)
-        self.add_feed_forward(source, target)
 
     def add_projections(self, source: str, target: str, rotated: Transform = SAME) -> None:
         queries = self.vision.num_heads * self.vision.head_size, self.width

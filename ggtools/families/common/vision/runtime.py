@@ -3,6 +3,7 @@
 Its loader checks no shapes, and takes most tensors only if they are there. So does this.
 """
 
+from dataclasses import replace
 from typing import ClassVar
 
 from ggtools.dtypes import F16, F32
@@ -161,6 +162,14 @@ class ProjectorGraph:
         output = self.projection(f"{name}.attn_out")
         return PatchAttention(query, key, value, output, self.d_head, self.d_head**-0.5, self.rope)
 
+    def with_head_norms(self, name: str, plain: PatchAttention) -> PatchAttention:
+        query = chain(plain.query, self.optional_norm(f"{name}.attn_q_norm", self.d_head))
+        key = chain(plain.key, self.optional_norm(f"{name}.attn_k_norm", self.d_head))
+        return replace(plain, query=query, key=key)
+
+    def mixer(self, name: str, layer: int) -> Part:
+        return self.attention(name, layer)
+
     def feed_forward(self, name: str) -> Perceptron:
         up = self.projection(f"{name}.ffn_up")
         down = self.projection(f"{name}.ffn_down")
@@ -173,7 +182,7 @@ class ProjectorGraph:
     def block(self, name: str, layer: int) -> Block:
         attention = chain(
             self.norm(f"{name}.ln1"),
-            self.attention(name, layer),
+            self.mixer(name, layer),
             self.optional_norm(f"{name}.attn_post_norm"),
         )
         feed_forward = chain(

@@ -5,7 +5,7 @@ from typing import ClassVar
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common import vision
 from ggtools.families.common.vision.config import EMBEDDING, VisionSource
-from ggtools.model.parts import ACTIVATIONS, Chain, Linear, Norm, Part, Residual, chain
+from ggtools.model.parts import ACTIVATIONS, Chain, Linear, Norm, Part, Residual, Sum, chain
 from ggtools.model.run import Weight
 from ggtools.model.vision import (
     Block,
@@ -19,6 +19,14 @@ from ggtools.model.vision import (
     Sizing,
     Tower,
 )
+from ggtools.tensors import InMemory, select_rows
+
+
+def by_colour(weight: Weight) -> Weight:
+    """The processor puts each pixel's colours together; `patches` puts each colour's pixels."""
+    columns = weight.tensor.columns
+    order = [column for colour in range(3) for column in range(colour, columns, 3)]
+    return Weight(weight.name, select_rows(weight.tensor, columns, order, axis=-1))
 
 
 class Encoder:
@@ -55,6 +63,20 @@ class Encoder:
     def convolution(self, name: str, bias: bool) -> Linear:
         stored = self.linear(name, bias)
         return Linear(Weight(stored.weight.name, Flattened(stored.weight.tensor)), stored.bias)
+
+    def patch_matrix(self, name: str, bias: bool) -> Linear:
+        stored = self.linear(name, bias)
+        return Linear(by_colour(stored.weight), stored.bias)
+
+    def two_frames(self, kernel: Weight, bias: Weight | None) -> Sum:
+        """An image is a video of two equal frames. The kernel has each colour's two together."""
+        width = self.config.width
+        values = kernel.tensor.array().reshape(width, 3, 2, -1)
+        first, second = (
+            Weight(kernel.name, InMemory.of(values[:, :, frame].reshape(width, -1)))
+            for frame in range(2)
+        )
+        return Sum(Linear(first, bias), Linear(second))
 
     def attention(
         self, projections: list[Part], rope: GridRope | None = None, window: int | None = None

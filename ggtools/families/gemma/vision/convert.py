@@ -5,7 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from ggtools.families.common.rules import PLUS_ONE, SAME, Axis, Pool, Rule, Transform, reorder
-from ggtools.families.common.vision.convert import ProjectorConverter, SiglipConverter
+from ggtools.families.common.vision.convert import (
+    ProjectorConverter,
+    SiglipConverter,
+    channels_first,
+)
 from ggtools.tensors import Mapped, Reshaped, Shape, Tensor
 
 _NOMINAL_SIZE = 224  # As llama.cpp's own converter has it for Gemma 4, whose sizes vary.
@@ -38,10 +42,6 @@ class Gemma3(SiglipConverter):
         shape = self.width, self.text_width
         self.add(f"{name}.mm_input_projection_weight", "mm.input_projection.weight", shape)
         self.unquantized.add("mm.input_projection.weight")  # The graph transposes it.
-
-
-def _channels_first(pixels: int) -> Transform:
-    return reorder(np.arange(3 * pixels).reshape(pixels, 3).T.ravel().tolist(), Axis.COLUMNS)
 
 
 class Gemma4(ProjectorConverter):
@@ -81,22 +81,12 @@ class Gemma4(ProjectorConverter):
 
     def add_inputs(self) -> None:
         name = "vision_tower.patch_embedder"
-        pixels = self.vision.patch_size**2
-        stored = self.width, 3 * pixels
-        kernel = self.kernel_shape
-        order = _channels_first(pixels)
-        transform = Transform(
-            Axis.COLUMNS,
-            lambda tensor: Reshaped(order.forward(tensor), kernel),
-            lambda tensor: order.backward(Reshaped(tensor, stored)),
-        )
-        source = f"{name}.input_proj.weight"
-        self.rules.append(Rule(source, "v.patch_embd.weight", kernel, transform, stored))
+        self.add_patch_matrix(f"{name}.input_proj.weight")
         tables = 2, self.vision.count("position_embedding_size"), self.width
         self.add(f"{name}.position_embedding_table", "v.position_embd.weight", tables)
 
-    def add_block(self, source: str, target: str) -> None:
-        super().add_block(source, target)
+    def add_block(self, source: str, target: str, layer: int) -> None:
+        super().add_block(source, target, layer)
         for each in ("q_norm", "k_norm"):
             self.norm(f"{source}.self_attn.{each}", f"{target}.attn_{each}", self.vision.head_size)
 
@@ -139,7 +129,7 @@ class Gemma4Unified(ProjectorConverter):
 
     def add_inputs(self) -> None:
         pixels = self.vision.patch_size**2
-        order = _channels_first(pixels)
+        order = channels_first(pixels)
         self.linear("embed_vision.patch_ln1", "v.patch_norm.1", (3 * pixels,), True, order)
         dense = "embed_vision.patch_dense"
         self.add(f"{dense}.weight", "v.patch_embd.weight", (self.width, 3 * pixels), order)

@@ -82,14 +82,9 @@ class Gemma4(ProjectorGraph):
         return AxisPositions(by_column, by_row)
 
     def attention(self, name: str, layer: int) -> PatchAttention:
-        plain = super().attention(name, layer)
-        return replace(
-            plain,
-            query=chain(plain.query, self.optional_norm(f"{name}.attn_q_norm", self.d_head)),
-            key=chain(plain.key, self.optional_norm(f"{name}.attn_k_norm", self.d_head)),
-            value=chain(plain.value, Norm(self.d_head, self.epsilon)),
-            attention_scale=1.0,
-        )
+        normed = self.with_head_norms(name, super().attention(name, layer))
+        value = chain(normed.value, Norm(self.d_head, self.epsilon))
+        return replace(normed, value=value, attention_scale=1.0)
 
     def _standardize(self) -> Standardize | None:
         if "v.std_bias" not in self or "v.std_scale" not in self:

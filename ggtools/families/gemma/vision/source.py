@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ggtools.families.common.vision.source import Encoder, SiglipEncoder
+from ggtools.families.common.vision.source import Encoder, SiglipEncoder, by_colour
 from ggtools.model.parts import Chain, Linear, Norm, Part, Residual, Scale, chain
 from ggtools.model.run import Weight
 from ggtools.model.vision import (
@@ -41,13 +41,6 @@ class Gemma3(SiglipEncoder):
         return Sizing(self.config.count("image_size"))
 
 
-def _by_colour(weight: Weight) -> Weight:
-    """The processor puts each pixel's colours together; `patches` puts each colour's pixels."""
-    columns = weight.tensor.columns
-    order = [column for colour in range(3) for column in range(colour, columns, 3)]
-    return Weight(weight.name, select_rows(weight.tensor, columns, order, axis=-1))
-
-
 class Gemma4(Encoder):
     names = ("gemma4",)
     layers_name = "vision_tower.encoder.layers"
@@ -65,11 +58,11 @@ class Gemma4(Encoder):
 
     def inputs(self) -> Chain:
         name = "vision_tower.patch_embedder"
-        kernel = _by_colour(self.weight(f"{name}.input_proj.weight"))
+        embedding = self.patch_matrix(f"{name}.input_proj", bias=False)
         tables = self.weight(f"{name}.position_embedding_table")
         by_column, by_row = (Weight(tables.name, tables.tensor.item(axis)) for axis in range(2))
         positions = AxisPositions(by_column, by_row)
-        return chain(self.pixels().centered(), self.patches(), Linear(kernel), positions)
+        return chain(self.pixels().centered(), self.patches(), embedding, positions)
 
     def _attention(self, name: str) -> PatchAttention:
         config = self.config
@@ -125,15 +118,14 @@ class Gemma4Unified(Encoder):
         return Norm(weight.tensor.count, 1e-5, weight, bias, centered=True)
 
     def inputs(self) -> Chain:
-        dense = self.linear("embed_vision.patch_dense")
         table = self.weight("embed_vision.pos_embedding")
         rows = table.tensor.window(0, (table.tensor.rows, table.tensor.columns))
         by_column, by_row = (Weight(table.name, select_rows(rows, 2, [axis])) for axis in range(2))
         return chain(
             self.pixels(),
             self.patches(),
-            self._layer_norm("patch_ln1", _by_colour),
-            Linear(_by_colour(dense.weight), dense.bias),
+            self._layer_norm("patch_ln1", by_colour),
+            self.patch_matrix("embed_vision.patch_dense", bias=True),
             self._layer_norm("patch_ln2"),
             AxisPositions(by_column, by_row),
             self._layer_norm("pos_norm"),

@@ -2,18 +2,14 @@
 
 from typing import Any, ClassVar
 
-from ggtools.families.common.vision.config import CLIP_COLOURS, VisionConfig
+from ggtools.families.common.vision.config import AreaLimitedConfig
 from ggtools.families.qwen.config import deepstack_layers, rope_sections
 
 _SHARED = {"num_heads": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "rope_theta": 1e4}
 
 
-class QwenVisionConfig(VisionConfig):
+class QwenVisionConfig(AreaLimitedConfig):
     parts = ("visual",)
-    processor_defaults = {
-        **CLIP_COLOURS,
-        "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
-    }
     spellings: ClassVar[dict[str, str]] = {
         "num_hidden_layers": "depth",
         "num_attention_heads": "num_heads",
@@ -30,21 +26,6 @@ class QwenVisionConfig(VisionConfig):
     @property
     def rope_sections(self) -> list[int]:
         return rope_sections(self.text)
-
-    def _pixel_limit(self, key: str, misnomer: str) -> int:
-        """The older key overrules `size`, whose "edges" are areas too."""
-        size = self.processor.section("size")
-        if self.processor.has(key):
-            return self.processor.count(key)
-        return size.count(key if size.has(key) else misnomer)
-
-    @property
-    def min_pixels(self) -> int:
-        return self._pixel_limit("min_pixels", "shortest_edge")
-
-    @property
-    def max_pixels(self) -> int:
-        return self._pixel_limit("max_pixels", "longest_edge")
 
 
 class Qwen2VisionConfig(QwenVisionConfig):

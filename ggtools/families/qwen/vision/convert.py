@@ -15,27 +15,9 @@ from ggtools.families.qwen.vision.config import (
     QwenVisionConfig,
 )
 from ggtools.formats.header import Header
-from ggtools.tensors import InMemory, Shape, Stacked, Tensor, select_rows
+from ggtools.tensors import InMemory, Shape, Stacked, Tensor
 
-_FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
 _WINDOW = 112
-
-
-@dataclass(frozen=True)
-class _FrameRule(Rule):
-    """The kernel spans two frames of a video, and llama.cpp has a convolution for each."""
-
-    def gather(self, pool: Pool) -> Tensor | None:
-        width, colours, side, _ = self.shape
-        kernel = pool.take(self.source, (width, colours, 2, side, side))
-        if kernel is None:
-            return None
-        first = _FRAMES.index(self.target) * side
-        rows = kernel.window(0, (kernel.rows, side))
-        return select_rows(rows, 2 * side, range(first, first + side)).window(0, self.shape)
-
-    def scatter(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {self.source: InMemory.of(np.stack([tensors[x].array() for x in _FRAMES], axis=2))}
 
 
 @dataclass(frozen=True)
@@ -96,8 +78,8 @@ class Qwen2(ProjectorConverter):
         self.set_count("image_max_pixels", self.vision.max_pixels)
 
     def add_inputs(self) -> None:
-        for name in _FRAMES:
-            self.rules.append(_FrameRule("visual.patch_embed.proj.weight", name, self.kernel_shape))
+        side = self.vision.patch_size
+        self.add_frames("visual.patch_embed.proj.weight", (self.width, 3, 2, side, side))
 
     def add_projections(self, source: str, target: str, rotated: Transform = SAME) -> None:
         for suffix, shape in (("weight", (self.width, self.width)), ("bias", (self.width,))):

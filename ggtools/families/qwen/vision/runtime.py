@@ -65,7 +65,7 @@ class Qwen3(Qwen2):
         return self.vector("v.patch_embd.bias")
 
     def positions(self) -> Part:
-        return GridPositions(self.vector("v.position_embd.weight"), stretched=True)
+        return GridPositions(self.vector("v.position_embd.weight"), stretch="ends aligned")
 
     def projections(self, name: str) -> list[Part]:
         return self.fused_projections(name)

@@ -9,10 +9,9 @@ from ggtools.families.qwen.vision.config import (
     Qwen25VisionConfig,
     QwenVisionConfig,
 )
-from ggtools.model.parts import Chain, Linear, Part, Sum, chain
+from ggtools.model.parts import Chain, Part, Sum, chain
 from ggtools.model.run import Weight
 from ggtools.model.vision import Block, GridPositions, GridRope, Merge, Perceptron, Sizing
-from ggtools.tensors import InMemory
 
 
 class Qwen2(Encoder):
@@ -21,17 +20,11 @@ class Qwen2(Encoder):
     config: QwenVisionConfig
 
     def patch_embedding(self, bias: Weight | None) -> Sum:
-        """An image is a video of two equal frames."""
         config = self.config
         kernel = self.weight("visual.patch_embed.proj.weight")
         if kernel.tensor.shape != (config.width, 3, 2, config.patch_size, config.patch_size):
             raise config.error("temporal_patch_size", f"but {kernel.name} must have two frames")
-        values = kernel.tensor.array()
-        first, second = (
-            Weight(kernel.name, InMemory.of(values[:, :, frame].reshape(config.width, -1)))
-            for frame in range(2)
-        )
-        return Sum(Linear(first, bias), Linear(second))
+        return self.two_frames(kernel, bias)
 
     def inputs(self) -> Chain:
         return chain(self.pixels(), self.patches(), self.patch_embedding(None))
@@ -91,7 +84,7 @@ class Qwen3(Qwen2):
 
     def inputs(self) -> Chain:
         embedding = self.patch_embedding(self.weight("visual.patch_embed.proj.bias"))
-        positions = GridPositions(self.weight("visual.pos_embed.weight"), stretched=True)
+        positions = GridPositions(self.weight("visual.pos_embed.weight"), stretch="ends aligned")
         return chain(self.pixels(), self.patches(), embedding, positions)
 
     def feed_forward(self, name: str) -> Part:

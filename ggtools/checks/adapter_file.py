@@ -152,6 +152,7 @@ class AdapterCheck:
         return Report(
             file=name,
             size=sum(each.size for each in adapter.files),
+            bits_per_weight=adapter.bits_per_weight,
             faults=tuple(fault.message for fault in faults),
             limits=tuple(finding.message for finding in findings if not finding.is_fault),
             first_bad_layer=min(layers, default=None),

@@ -122,6 +122,7 @@ class _Verdict:
         return ProjectorReport(
             file=name,
             size=sum(each.size for each in file.files),
+            bits_per_weight=file.bits_per_weight,
             faults=tuple(fault.message for fault in self.faults),
             limits=tuple(each.message for each in self.findings if not each.is_fault),
             first_bad_layer=min(layers, default=None),

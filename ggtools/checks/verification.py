@@ -64,6 +64,7 @@ class Report:
     """A reranker's or a classifier's."""
     fixes: tuple[str, ...] = ()
     """Commands that mend the faults. Of several, the first that works will do."""
+    bits_per_weight: float = field(kw_only=True)
 
     __repr__ = reprs.report
 
@@ -119,6 +120,7 @@ class _Candidate:
             self.agreement if isinstance(self.agreement, VectorAgreement) else None,
             self.agreement if isinstance(self.agreement, ScoreAgreement) else None,
             self._fixes(dataclasses.replace(mend, file=name)) if faults and mend else (),
+            bits_per_weight=self.checkpoint.bits_per_weight,
         )
 
 

@@ -60,7 +60,7 @@ def show_report(report: "Report") -> None:
 
 def _show_ranking(reports: Sequence["Report"]) -> None:
     rows = [(*figures.ranking_row(report), _verdict(report)) for report in reports]
-    table([(*figures.RANKING_HEADS, "verdict"), *rows], right=range(1, 7))
+    table([(*figures.RANKING_HEADS, "verdict"), *rows], right=range(1, 8))
     if a := reports[0].agreement:
         say(f"over {a.tokens} tokens; the source's perplexity is {a.source_perplexity:.3f}")
     for report in reports:

@@ -1,13 +1,16 @@
 """Adds a source's draft (MTP) layer to its GGUF model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ggtools.conversion.translate import Opened
 from ggtools.errors import GGToolsError
 from ggtools.families.common.draft_rules import draft_blueprint
+from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import Header
 from ggtools.formats.key_types import model_value
 from ggtools.source.drafts import draft_tensors
+from ggtools.tensors import Tensor
 
 _COUNT = "nextn_predict_layers"
 _RECURRENT = "attention.recurrent_layers"
@@ -28,10 +31,14 @@ def with_drafts(opened: Opened, wanted: bool) -> Opened:
     except GGToolsError as error:
         note = f"the draft (mtp) layer is left out: {error}"
         return replace(opened, gguf=replace(model, notes=(*model.notes, note)))
-    counts = {"block_count": source.config.num_layers + 1, _COUNT: 1}
+    return replace(opened, gguf=with_draft_block(model, tensors))
+
+
+def with_draft_block(model: Checkpoint, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    """The model with these tensors as one more block, and the keys that announce it."""
+    counts = {"block_count": Header(model).layers + 1, _COUNT: 1}
     keys = {Header(model).full_key(key): model_value(key, n) for key, n in counts.items()}
     if Header(model).is_array(_RECURRENT):  # It must have an item for every block.
         flags = [*Header(model).per_layer(_RECURRENT), 0]
         keys[Header(model).full_key(_RECURRENT)] = model_value(_RECURRENT, flags)
-    whole = replace(model, metadata=model.metadata | keys, tensors=model.tensors | tensors)
-    return replace(opened, gguf=whole)
+    return replace(model, metadata=model.metadata | keys, tensors={**model.tensors, **tensors})

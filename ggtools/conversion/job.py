@@ -18,6 +18,7 @@ from ggtools.pipeline.plan import Entry, Output, lay_out_parts, with_types
 from ggtools.quant.codec import Guidance, Sink, is_float, uses_importance
 from ggtools.quant.mixes import Mix
 from ggtools.source.loading import Source
+from ggtools.units import bits_per_weight
 
 if TYPE_CHECKING:
     from ggtools.checks.verification import Report
@@ -162,7 +163,7 @@ class Job:
             quant=self._quant_name,
             paths=tuple(output.path for output in self.outputs),
             size=self.size,
-            bits_per_weight=8 * sum(tensor.nbytes for tensor in tensors) / self.model.parameters,
+            bits_per_weight=bits_per_weight(sum(t.nbytes for t in tensors), self.model.parameters),
             tensors=tensors,
             report=report,
             is_projector=is_projector(self.model),

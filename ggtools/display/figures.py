@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from ggtools.ops.diff import Diff, TensorChange
     from ggtools.ops.dump import Dump
 
-RANKING_HEADS = ("file", "size", "KL divergence", "on a CPU", "99th pct", "top-1", "perplexity")
+RANKING_HEADS = (
+    "file",
+    "size",
+    "bits",
+    "KL divergence",
+    "on a CPU",
+    "99th pct",
+    "top-1",
+    "perplexity",
+)
 
 
 def verdict(report: "Report") -> str:
@@ -63,7 +72,7 @@ def ranking_row(report: "Report") -> Row:
             f"{found.top1:.1%}",
             f"{found.perplexity:.3f}",
         ]
-    return (report.file, format_size(report.size), *figures)
+    return (report.file, format_size(report.size), f"{report.bits_per_weight:.2f}", *figures)
 
 
 def overview(dump: "Dump") -> list[Row]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ggtools.ops.convert import Conversion
     from ggtools.ops.diff import Diff
     from ggtools.ops.dump import Dump
+    from ggtools.ops.fit import Fit
     from ggtools.ops.generate import Generation
     from ggtools.ops.modelfile import Modelfile
     from ggtools.ops.repair import Repaired
@@ -68,7 +69,7 @@ def ranking(reports: Sequence["Report"]) -> str:
     rows: list[Row] = [
         (*figures.ranking_row(r), figures.verdict(r)) for r in reports if r.agreement
     ]
-    table = aligned([(*figures.RANKING_HEADS, "verdict"), *rows], range(1, 7)) if rows else []
+    table = aligned([(*figures.RANKING_HEADS, "verdict"), *rows], range(1, 8)) if rows else []
     others = (each for each in reports if not (each.agreement and each.ok))
     return _text(*table, *(line for each in others for line in _report_lines(each)))
 
@@ -118,6 +119,11 @@ def checkup(result: "Checkup") -> str:
     )
 
 
+def _fit_lines(fit: "Fit", context: int) -> list[str]:
+    best = f"best in {format_size(fit.limit)} at {context:,} tokens: {fit.best or 'nothing fits'}"
+    return [best, f"to make it: {fit.command}"] if fit.command else [best]
+
+
 def size(result: "Size") -> str:
     mixes = [mix for mix in _USUAL_MIXES if mix in result.file_sizes] or list(result.file_sizes)
     rows: list[Row] = [(mix, format_size(result.file_sizes[mix])) for mix in mixes]
@@ -127,7 +133,9 @@ def size(result: "Size") -> str:
     return _text(
         f"{result.architecture}: {result.parameters:,} parameters{active}",
         *aligned(rows, right=[1], indent="  "),
+        *(_fit_lines(result.fit, result.context) if result.fit else ()),
         *_labelled("note", result.notes),
+        *_labelled("warning", result.warnings),
     )
 
 

@@ -12,6 +12,7 @@ from ggtools.display import reprs
 from ggtools.errors import GGToolsError
 from ggtools.files import File
 from ggtools.tensors import Tensor
+from ggtools.units import bits_per_weight
 
 _LENGTH = struct.Struct("<Q")
 
@@ -101,3 +102,7 @@ class Checkpoint:
     @property
     def parameters(self) -> int:
         return sum(tensor.count for tensor in self.tensors.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        return bits_per_weight(sum(each.nbytes for each in self.tensors.values()), self.parameters)

@@ -138,6 +138,11 @@ def has_weights(folder: Folder) -> bool:
     return any(_may_be_weights(name) or _PICKLES.match(name) for name in folder.names)
 
 
+def weight_names(folder: Folder) -> list[str]:
+    """From the index if there is one, which spares reading each shard's header."""
+    return list(_read_index(folder, INDEX) if INDEX in folder else read_weights(folder).tensors)
+
+
 def read_weights(folder: Folder) -> Checkpoint:
     """The model's tensors, with a note of any safetensors files that are not part of it."""
     present = [name for name in folder.names if name.lower().endswith(".safetensors")]

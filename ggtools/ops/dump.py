@@ -19,7 +19,6 @@ from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import for_each, thread_count
 from ggtools.patterns import matching
 from ggtools.tensors import Tensor
-from ggtools.units import bits_per_weight
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,6 @@ def dump(
     architecture = _first(str, checkpoint.get("general.architecture"), config.get("model_type"))
     metadata = {key: summarise_setting(value) for key, value in config.items()}
     metadata |= {key: summarise_key(value) for key, value in checkpoint.metadata.items()}
-    nbytes = sum(each.nbytes for each in checkpoint.tensors.values())
     problems = load_problems(checkpoint) if is_gguf else []
     return Dump(
         format=checkpoint.format,
@@ -184,7 +182,7 @@ def dump(
         architecture=architecture,
         parameters=checkpoint.parameters,
         context=_context(checkpoint, config, architecture),
-        bits_per_weight=bits_per_weight(nbytes, checkpoint.parameters),
+        bits_per_weight=checkpoint.bits_per_weight,
         metadata=metadata,
         tensors=tuple(map(describe, names)),
         warnings=(*checkpoint.notes, *problems),

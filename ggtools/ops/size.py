@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ggtools.arguments import public
 from ggtools.conversion import choose, provenance
+from ggtools.conversion.drafts import with_draft_block
 from ggtools.conversion.identity import identified
 from ggtools.conversion.job import Job
 from ggtools.conversion.projector_size import ProjectorSize, size_beside, size_from_settings
@@ -15,11 +16,12 @@ from ggtools.display import reprs
 from ggtools.dtypes import DTYPES, F32, DType
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import blueprint_of
+from ggtools.families.common.draft_rules import draft_blueprint
 from ggtools.families.common.runtime import build_from_gguf
 from ggtools.families.loading import parse_config, read_config, refuse_family_for_file
 from ggtools.files import File, StrPath
 from ggtools.formats.checkpoint import Checkpoint
-from ggtools.formats.folder import Folder
+from ggtools.formats.folder import Folder, weight_names
 from ggtools.formats.gguf import alignment, stored_size
 from ggtools.formats.header import Header
 from ggtools.formats.locate import locate, read_checkpoint, read_single_model, remote_projector
@@ -90,6 +92,17 @@ def _stored_type(config: Config, name: str) -> DType:
     return _MXFP4 if str(method).lower() == "mxfp4" and is_matrices else F32
 
 
+def _drafts(config: Config, folder: Folder) -> dict[str, Tensor]:
+    """The tensors of a draft layer. config.json may announce one that the weights lack."""
+    try:
+        if not (config.keeps_draft_layer and any("mtp." in name for name in weight_names(folder))):
+            return {}
+        rules = draft_blueprint(config).rules
+    except GGToolsError:  # The weights need not be there, and `convert` too goes on without it.
+        return {}
+    return {rule.target: Placeholder(rule.shape, F32) for rule in rules}
+
+
 def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, set[str]]:
     """The model that convert would write, and those of its tensors that are not parameters."""
     blueprint = blueprint_of(config, not config.tied, only_to_size=True)
@@ -110,7 +123,11 @@ def _from_settings(config: Config, folder: Folder | None) -> tuple[Checkpoint, s
     model = Checkpoint(
         config.origin, "gguf", metadata, tensors, notes=(*assumption(config), *notes)
     )
-    return identified(model, folder) if folder else model, derived
+    if folder is None:
+        return model, derived
+    model = identified(model, folder)
+    drafts = _drafts(config, folder)
+    return with_draft_block(model, drafts) if drafts else model, derived | set(drafts)
 
 
 def _projector_of(name: StrPath, model: File) -> ProjectorSize | None:
@@ -185,9 +202,7 @@ def _planned(model: Checkpoint) -> dict[str, StoredSize]:
 def _stored(model: Checkpoint) -> StoredSize | None:
     if not model.files:
         return None
-    exact = sum(tensor.nbytes for tensor in model.tensors.values())
-    size = sum(file.size for file in model.files)
-    return StoredSize(size, bits_per_weight(exact, model.parameters))
+    return StoredSize(sum(file.size for file in model.files), model.bits_per_weight)
 
 
 def _projector_bytes(projector: ProjectorSize | None) -> int:

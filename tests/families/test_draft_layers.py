@@ -54,6 +54,14 @@ def drafting(tiny, tmp_path):
     return make
 
 
+def test_size_counts_the_draft_layer_where_the_weights_have_it(drafting, tiny, out):
+    planned, plain = ggtools.size(folder := drafting()), ggtools.size(tiny("qwen3.5"))
+    (file,) = ggtools.convert(folder, out, "q8_0").files
+    assert planned.file_sizes["q8_0"] == file.size > plain.file_sizes["q8_0"]
+    assert planned.bits_per_weight["q8_0"] == file.bits_per_weight
+    assert (planned.parameters, planned.kv_bytes) == (plain.parameters, plain.kv_bytes)
+
+
 @pytest.mark.parametrize("case", ["qwen3.5", "qwen3.5-moe"])
 def test_the_draft_layer_is_the_peers(drafting, tmp_path, out, case):
     assert ggtools.convert(folder := drafting(case), out, verify=True).notes == ()

@@ -105,6 +105,7 @@ def test_one_file_has_one_figure_for_bits_per_weight(out):
     assert ggtools.size(MINI).bits_per_weight["q4_k_m"] == written
     assert ggtools.size(out).stored.bits_per_weight == ggtools.dump(out).bits_per_weight == written
     assert f"({written:.2f} BPW)" in log_of_loading(out, 256, "f16")
+    assert ggtools.verify(MINI, out).bits_per_weight == written
     assert re.search(rf"q4_k_m .* {written:.2f} bits", cli("size", MINI).out)
 
 
@@ -113,7 +114,7 @@ def test_the_best_is_the_most_faithful_that_fits_to_the_byte():
     assert ggtools.size(EIGHT_B, "8k", fit=total).fit.best == "q5_k_m"
     assert ggtools.size(EIGHT_B, "8k", fit=total - 1).fit.best == "q5_k_s"
     assert ggtools.size(EIGHT_B, "8k", fit=total, cache="Q8_0").fit.best == "q5_k_l"
-    assert ggtools.size(EIGHT_B, fit="80GB").fit.best == "q8_0"
+    assert "at 8,192 tokens: q8_0\nto make it" in repr(ggtools.size(EIGHT_B, fit="80GB"))
 
 
 def test_the_longest_context_is_the_last_that_fits():

@@ -9,23 +9,17 @@ from ggtools.cli import options
 from ggtools.cli.converting import projector_choice, stopping_at_a_fault
 from ggtools.cli.rewriting import examples
 from ggtools.cli.terminal import Verdict, progress_bars, say, say_command, say_json, table, tell
-from ggtools.units import format_size
+from ggtools.display import figures
 
 if TYPE_CHECKING:
     from ggtools.ops.release import Release
 
 
 def _show(result: "Release") -> None:
-    from ggtools.publishing.card import figures
-
-    titles = list(figures(result.files[0].quality))
-    rows: list[list[object]] = [["file", "size", *titles, "verdict"]]
-    for file in result.files:
-        found = figures(file.quality)
-        cells = (found.get(title, "-").replace("±", "+/-") for title in titles)
-        verdict = Verdict("faithful, kept" if file.was_kept else "faithful", ok=True)
-        rows.append([file.path.name, format_size(file.size), *cells, verdict])
-    table(rows, right=range(1, 2 + len(titles)))
+    rows = figures.release_rows(result.files)
+    words = ("faithful, kept" if file.was_kept else "faithful" for file in result.files)
+    verdicts = ["verdict", *(Verdict(each, ok=True) for each in words)]
+    table([(*row, v) for row, v in zip(rows, verdicts, strict=True)], right=range(1, len(rows[0])))
     if agreement := result.files[0].quality.agreement:
         say(f"measured on {agreement.tokens:,} tokens")
     say(f"also in {result.folder}: {', '.join(path.name for path in result.others)}")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ggtools.checks.weights import Proof
     from ggtools.ops.diff import Diff, TensorChange
     from ggtools.ops.dump import Dump
+    from ggtools.publishing.quality import Quality, ReleasedFile
 
 RANKING_HEADS = (
     "file",
@@ -104,3 +105,31 @@ def changed_tensors(changes: Sequence["TensorChange"]) -> list[Row]:
 def equality(diff: "Diff") -> str:
     words = "equal" if diff.equal else "different"
     return f"{words}: {diff.identical_tensors} tensors are identical"
+
+
+def quality_cells(quality: "Quality") -> dict[str, str]:
+    """By the column's title. A projector has none."""
+    if agreement := quality.agreement:
+        return {
+            "KL divergence": f"{agreement.kl:.4f} +/- {agreement.kl_error:.4f}",
+            "on a CPU": f"{agreement.cpu_kl:.4f}",
+            "same top token": f"{agreement.top1:.0%}",
+        }
+    if vectors := quality.vectors:
+        return {"cosine": f"{vectors.cosine:.5f}", "least cosine": f"{vectors.least_cosine:.5f}"}
+    if scores := quality.scores:
+        return {
+            "largest change of a score": f"{scores.max_difference:.3g}",
+            "pairs in the same order": f"{scores.same_order:.0%}",
+        }
+    return {}
+
+
+def release_rows(files: Sequence["ReleasedFile"]) -> list[Row]:
+    """With their titles. The columns after the first hold numbers."""
+    titles = list(quality_cells(files[0].quality))
+    rows: list[Row] = [("file", "size", *titles)]
+    for file in files:
+        cells = quality_cells(file.quality)
+        rows.append((file.path.name, format_size(file.size), *(cells.get(t, "-") for t in titles)))
+    return rows

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ggtools.ops.fit import Fit
     from ggtools.ops.generate import Generation
     from ggtools.ops.modelfile import Modelfile
+    from ggtools.ops.release import Release
     from ggtools.ops.repair import Repaired
     from ggtools.ops.size import Size
     from ggtools.pipeline.written import Written
@@ -89,6 +90,12 @@ def converted_file(file: "ConvertedFile") -> str:
 
 def conversion(result: "Conversion") -> str:
     return _text(*_files(result.files), *_labelled("note", result.notes))
+
+
+def release(result: "Release") -> str:
+    rows = figures.release_rows(result.files)
+    table = aligned(rows, range(1, len(rows[0])))
+    return _text(*table, *_labelled("note", result.notes), f"to publish: {result.upload_command}")
 
 
 def _written_lines(result: "Written") -> list[str]:

@@ -54,7 +54,6 @@ _LONGEST_TEXT = 2000
 _MOST_ITEMS = 2000
 _MOST_ORIGINS = 200
 _NULLS = ("~", "null", "Null", "NULL")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ADDRESS = re.compile(r"(https?|ssh)://(git@)?[^\s/@]+(?=[/\s]|$)\S*")
 """One that holds a password does not match, and so reads as a path."""
 _PATH = re.compile(r"""(^|[\s:="'(\[,])(~\w*|\.\.?)?/\S|\\""")
@@ -65,7 +64,9 @@ Origin = dict[str, str]
 
 
 def one_line(text: str) -> str:
-    return " ".join(_UNPRINTABLE.sub(" ", text).split())
+    if not text.isprintable():
+        text = "".join(character if character.isprintable() else " " for character in text)
+    return " ".join(text.split())
 
 
 def _text(value: object) -> str:

@@ -14,6 +14,7 @@ from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.ladder import Ladder
 from ggtools.conversion.options import Destination, Quantization
 from ggtools.conversion.projector import ProjectorRequest
+from ggtools.display import reprs
 from ggtools.errors import GGToolsError, listing
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import model_card, naming
@@ -48,6 +49,8 @@ class Release:
     upload_command: str
     notes: tuple[str, ...]
     seconds: float
+
+    __repr__ = reprs.release
 
 
 def _check(folder: Path, options: Quantization, tokens: int | None, repo: str | None) -> None:

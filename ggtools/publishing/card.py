@@ -11,9 +11,10 @@ import yaml
 
 import ggtools
 from ggtools.conversion.options import DEFAULT_MIX
+from ggtools.display.figures import quality_cells
 from ggtools.formats.authorship import HUB, one_line
 from ggtools.publishing.lineage import Lineage
-from ggtools.publishing.quality import Quality, ReleasedFile
+from ggtools.publishing.quality import ReleasedFile
 from ggtools.units import format_size
 
 PLOT = "quality.png"
@@ -32,23 +33,6 @@ def _link(name: str, target: str | None = None) -> str:
 
 def _row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
-
-
-def figures(quality: Quality) -> dict[str, str]:
-    """By the column's title. A projector has none."""
-    if agreement := quality.agreement:
-        return {
-            "KL divergence": f"{agreement.kl:.4f} ± {agreement.kl_error:.4f}",
-            "Same top token": f"{agreement.top1:.0%}",
-        }
-    if vectors := quality.vectors:
-        return {"Cosine": f"{vectors.cosine:.5f}", "Least cosine": f"{vectors.least_cosine:.5f}"}
-    if scores := quality.scores:
-        return {
-            "Largest change of a score": f"{scores.max_difference:.3g}",
-            "Pairs in the same order": f"{scores.same_order:.0%}",
-        }
-    return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +85,7 @@ class Card:
         ]
 
     def _table(self) -> str:
-        titles = ["File", "Type", "Size", *figures(self.files[0].quality)]
+        titles = ["file", "type", "size", *quality_cells(self.files[0].quality)]
         rows = [_row(titles), _row(["---", "---", *("---:" for _ in titles[2:])])]
         for file in self._models:
             parts = f" in {len(file.paths)} parts" if len(file.paths) > 1 else ""
@@ -110,7 +94,7 @@ class Card:
                 f"`{file.quant.upper()}`",
                 format_size(file.size) + parts,
             ]
-            rows.append(_row([*cells, *figures(file.quality).values()]))
+            rows.append(_row([*cells, *quality_cells(file.quality).values()]))
         return "\n".join(rows)
 
     def _method(self) -> str:
@@ -120,8 +104,9 @@ class Card:
             return (
                 f"Quality was measured on {agreement.tokens:,} tokens of {text}, beside the source "
                 "model. KL divergence is how far a file's predictions are from the source's, with "
-                "its standard error: 0 is the same, and lower is better. The figures rank these "
-                "files; on another text they would differ."
+                "its standard error: 0 is the same, and lower is better. On a CPU, llama.cpp also "
+                "rounds activations to 8 bits. The figures rank these files; on another text they "
+                "would differ."
             )
         similarity = quality.vectors or quality.scores
         assert similarity

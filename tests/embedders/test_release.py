@@ -8,7 +8,7 @@ import ggtools
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("bert", ["feature-extraction", "Least cosine", "--embeddings"]),
+        ("bert", ["feature-extraction", "least cosine", "--embeddings"]),
         ("bert-scores", ["text-ranking", "same order", "--reranking"]),
     ],
 )

@@ -92,7 +92,7 @@ def test_a_release_is_whole_and_has_its_plot(cached, hub, tmp_path):
     }
     assert "on 128 tokens" in card.text and "llama-server -hf me/Mini-GGUF:Q4_K_M" in card.text
     report = ggtools.verify(cached, hub / models[3], text=quality.BUILT_IN_TEXT, tokens=128)
-    assert report.ok and f"| {report.kl:.4f} ±" in card.text
+    assert report.ok and f"| {report.kl:.4f} +/-" in card.text
 
     *command, excluded = shlex.split(result.out.splitlines()[-1])
     assert command == ["hf", "upload", "me/Mini-GGUF", str(hub), ".", "--exclude"]
@@ -252,6 +252,7 @@ def test_a_fine_tunes_card_names_its_base(cached, hub, tmp_path):
     data = ModelCard((hub / "README.md").read_text("utf-8")).data
     assert (data.base_model, data.base_model_relation) == (["owner/Mini-1M"], "finetune")
     assert result.upload_command.startswith("hf upload Pirate-1M-GGUF ")
+    assert "Pirate-1M-Q8_0.gguf" in repr(result) and len(repr(result)) < 1000
 
 
 def test_bad_input_leaves_nothing(sample, hub):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ggtools.dtypes import DTYPES, F32, FLOATS, DType
+from ggtools.dtypes import DTYPES, F32, FLOATS, MXFP4, NVFP4, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.convert import converters_of
 from ggtools.files import LocalFile, StrPath
@@ -20,8 +20,7 @@ from ggtools.quant.codec import ENCODABLE, Guidance, is_float
 from ggtools.quant.mixes import MIXES, Mix, Traits, fitting, wanted_types
 from ggtools.roles import is_quantizable, layer_of
 
-_MXFP4 = DTYPES["MXFP4"]
-_MXFP4_FILE_TYPE = 38  # LLAMA_FTYPE_MOSTLY_MXFP4_MOE in include/llama.h.
+_FILE_TYPES = {MXFP4: 38, NVFP4: 39}  # llama_ftype in include/llama.h.
 _LAYERS_OF_70B = 80
 
 
@@ -142,7 +141,7 @@ def choose_types(
         wanted = wanted_types(mix, _traits(model, choices.has_imatrix), columns)
         if DTYPES[mix.base].quantized and not choices.requantize:
             # Such models were trained in MXFP4: any other quant type could only be worse.
-            wanted |= {name: _MXFP4 for name in names if model.tensors[name].dtype == _MXFP4}
+            wanted |= {name: MXFP4 for name in names if model.tensors[name].dtype == MXFP4}
     wanted |= choices.forced
     types = {name: F32 if is_float(t.dtype) else t.dtype for name, t in model.tensors.items()}
     types |= {name: fitting(dtype, model.tensors[name].columns) for name, dtype in wanted.items()}
@@ -167,7 +166,7 @@ def with_file_type(metadata: Metadata, mix: Mix | None, entries: Sequence[Entry]
         if all(e.dtype == e.tensor.dtype for e in entries)
         else None
     )
-    file_type = _MXFP4_FILE_TYPE if commonest == _MXFP4 else mix.file_type if mix else 0
+    file_type = _FILE_TYPES.get(commonest, mix.file_type if mix else 0)
     kept = {
         key: value
         for key, value in metadata.items()

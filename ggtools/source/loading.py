@@ -11,7 +11,7 @@ from ggtools.files import StrPath
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder, read_weights
 from ggtools.formats.locate import input_paths, locate
-from ggtools.source import lora, names, purpose, quantized, zeros
+from ggtools.source import lora, mlx, names, purpose, quantized, zeros
 from ggtools.source.config import Config
 from ggtools.tensors import Tensor
 
@@ -51,9 +51,13 @@ def _is_draft(name: str, config: Config) -> bool:
     return config.keeps_draft_layer and names.other_part(name) == "mtp"
 
 
-def _drafts(stored: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    plain = {names.canonical(name, config): t for name, t in stored.items() if "mtp." in name}
-    return {name: tensor for name, tensor in plain.items() if _is_draft(name, config)}
+def _drafts(weights: Checkpoint, config: Config, notes: list[str]) -> dict[str, Tensor]:
+    plain = {names.canonical(n, config): t for n, t in weights.tensors.items() if "mtp." in n}
+    drafts = {name: tensor for name, tensor in plain.items() if _is_draft(name, config)}
+    if drafts and mlx.has_saved(weights, config):
+        notes.append("the draft layer is left out: mlx-lm saves none, so its layout is unknown")
+        return {}
+    return drafts
 
 
 def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
@@ -120,9 +124,14 @@ def model_tensors(
 ) -> dict[str, Tensor]:
     """The stored weights as floats, under their plain names."""
     lora.refuse_wrapped_layers(weights)
-    tensors = _plain_names(weights.tensors, config, notes)
+    if mlx.has_saved(weights, config):
+        # Its settings for single modules go by the stored names.
+        floats = quantized.mlx.decoded(zeros.watch_all(weights.tensors, config), config)
+        tensors = mlx.restored(_plain_names(floats, config, notes), config, notes)
+    else:
+        tensors = zeros.watch_all(_plain_names(weights.tensors, config, notes), config)
     purpose.refuse_classifier(tensors)
-    tensors = quantized.decode_all(zeros.watch_all(tensors, config), config, folder)
+    tensors = quantized.decode_all(tensors, config, folder)
     _settle_head(tensors, config, dry_run, notes)
     return tensors
 
@@ -142,6 +151,5 @@ def load_weights(
     if extra is not None:
         tensors, config = _adapt(tensors, config, extra, dry_run, notes)
         paths += extra.paths()
-    return Source(
-        folder, config, tensors, base, extra, paths, notes, _drafts(weights.tensors, config)
-    )
+    drafts = _drafts(weights, config, notes)
+    return Source(folder, config, tensors, base, extra, paths, notes, drafts)

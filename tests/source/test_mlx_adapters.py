@@ -88,3 +88,10 @@ def test_what_cannot_be_merged_is_refused(tiny, tmp_path, out, settings, words):
     assert_refused(cli("convert", tiny("llama-tied-mqa"), out, "--lora", adapter), "base model")
     change_json(adapter / "adapter_config.json", **settings)
     assert_refused(cli("convert", adapter, out), words)
+
+
+def test_an_adapter_for_weights_with_folded_multipliers_is_refused(tiny, tmp_path, out):
+    base = tiny("falcon-h1")
+    train(base, tmp_path / "peft", _ATTENTION)
+    as_mlx(tmp_path / "peft", tmp_path / "mlx", base, "falcon-h1")
+    assert_refused(cli("convert", base, out, "--lora", tmp_path / "mlx"), "mlx_lm.fuse")

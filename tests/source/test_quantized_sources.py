@@ -4,19 +4,23 @@ import importlib.util
 import shutil
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import ggtools
 from ggtools.families.loading import load_source
 from ggtools.source.loading import open_folder
 from tests.support import oracles
 from tests.support.families import save_model
-from tests.support.files import assert_refused, change_json, cli
+from tests.support.files import assert_refused, change_json, change_weights, cli
 from tests.support.logits import TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+_SAMPLES = Path(__file__).with_name("quantized_samples")
 
 
 def module_alone(package, name):
@@ -114,6 +118,13 @@ COMPRESSED = {
     "int8 with activations": {"type": "int", "num_bits": 8, "strategy": "channel"},
     "int8 packed": {"type": "int", "num_bits": 8, "strategy": "channel"},
     "int4": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128},
+    "int3 asymmetric": {
+        "type": "int",
+        "num_bits": 3,
+        "strategy": "group",
+        "group_size": 64,
+        "symmetric": False,
+    },
     "int4 asymmetric": {
         "type": "int",
         "num_bits": 4,
@@ -173,7 +184,9 @@ def random_grid(weight, bits, group):
     )
 
 
-@pytest.mark.parametrize(("bits", "shuffled"), [(2, False), (4, False), (4, True), (8, True)])
+@pytest.mark.parametrize(
+    ("bits", "shuffled"), [(2, False), (3, True), (4, False), (4, True), (8, True)]
+)
 def test_gptq(llama, out, bits, shuffled):
     torch = oracles.library("torch")
     library = module_alone("auto_gptq", "nn_modules.qlinear.qlinear_cuda")
@@ -232,6 +245,13 @@ def test_gptqmodels_settings_for_single_modules(llama, out):
     check(llama, expected, out)
 
 
+def test_auto_rounds_last_group_may_be_short(llama, out):
+    settings = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+    expected = gptqmodel(llama, settings | {"group_size": 96}, lambda _: (4, 96))
+    change_weights(llama, lambda tensors: {n: t for n, t in tensors.items() if "g_idx" not in n})
+    check(llama, expected, out)
+
+
 def test_quantize_config_json_counts(llama, out):
     gptqmodel(llama, {})
     ggtools.convert(llama, clean := out.with_name("clean.gguf"))
@@ -287,6 +307,45 @@ def test_bitsandbytes(tmp_path, out, kind, nested, width):
     )
 
 
+def test_bitsandbytes_8_bit(llama, out):
+    library = oracles.library("bitsandbytes")
+
+    def pack(weight):
+        layer = library.nn.Linear8bitLt(*weight.shape[::-1], bias=False, has_fp16_weights=False)
+        layer.load_state_dict({"weight": weight})
+        parts = layer.to("cpu").state_dict()
+        return parts, library.functional.int8_vectorwise_dequant(parts["weight"], parts["SCB"])
+
+    expected = requantize(llama, {"load_in_8bit": True}, pack)
+    tiled = shutil.copytree(llama, llama.with_name("tiled"))
+    check(llama, expected, out)
+    change_weights(tiled, lambda t: t["model.layers.1.mlp.up_proj.weight_format"].fill(2))
+    assert_refused(cli("convert", tiled, out, "--force"), "up_proj.weight", "tiled order")
+
+
+@pytest.mark.parametrize("name", [path.name for path in sorted(_SAMPLES.glob("*-*"))])
+def test_folders_that_other_libraries_wrote(name, out):
+    """quantized_samples/make.py ran each library, and kept what its layers make of a probe."""
+    expected = load_file(_SAMPLES / name / "expected" / "products.safetensors")
+    probe = expected.pop("probe")
+    tensors = load_source(open_folder(_SAMPLES / name)).tensors
+    assert len(expected) == 7
+    for module, product in expected.items():
+        tensor = tensors[f"{module}.weight"]
+        got = tensor.array() @ probe[: tensor.columns]
+        np.testing.assert_allclose(got, product, atol=2e-3 * product.std())  # Some compute in F16.
+        np.testing.assert_array_equal(tensor.values(5, 27), tensor.values()[5:27])
+    ggtools.convert(_SAMPLES / name, out, tokenizer=False, verify=True)
+
+
+def test_hf_quant_config_json_counts(tmp_path, out):
+    folder = shutil.copytree(_SAMPLES / "modelopt-nvfp4", tmp_path / "model")
+    ggtools.convert(folder, clean := out.with_name("clean.gguf"), tokenizer=False)
+    change_json(folder / "config.json", quantization_config=None)
+    ggtools.convert(folder, out, tokenizer=False)
+    assert out.read_bytes() == clean.read_bytes()
+
+
 def test_mxfp4_experts_are_repacked_without_loss(tiny, tmp_path, out):
     torch, files = oracles.library("torch"), oracles.library("safetensors.torch")
     folder = shutil.copytree(tiny("gpt-oss"), tmp_path / "mxfp4")
@@ -310,19 +369,33 @@ def test_mxfp4_experts_are_repacked_without_loss(tiny, tmp_path, out):
     check(folder, expected, out)
 
 
+_AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4}
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"quant_method": "hqq"}, '"hqq"'),
-        ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
+        ({"quant_method": "gptq", "bits": 5}, "bits is 5"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, '"marlin"'),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
         ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "is_marlin_format"),
         ({"quant_method": "gptq", "bits": 4, "adapter": {"name": "lora"}}, "adapter"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, '"gemv"'),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, "mxfp6"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}},
+            },
+            "W4A8_AWQ",
+        ),
+        ({"quant_method": "auto-round", "bits": 4}, "packing_format"),
+        (_AUTO_ROUND | {"data_type": "mx_int"}, "mx_int"),
+        (_AUTO_ROUND | {"extra_config": {"a": {"data_type": "nv_fp"}}}, "nv_fp"),
+        (_AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
     ],
 )
 def test_other_schemes_are_refused_by_name(sample, out, settings, words):

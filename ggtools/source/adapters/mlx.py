@@ -28,7 +28,7 @@ def _modules(folder: Folder, config: Config, is_dora: bool) -> dict[str, dict[st
     needed = {"lora_a", "lora_b", "m"} if is_dora else {"lora_a", "lora_b"}
     modules: dict[str, dict[str, Tensor]] = {}
     for stored, tensor in safetensors.read_file(folder.open(WEIGHTS)).tensors.items():
-        module, _, part = names.canonical(stored, config).rpartition(".")
+        module, _, part = config.mlx_layout.renamed(names.canonical(stored, config)).rpartition(".")
         if part not in needed or not is_float(tensor.dtype):
             raise GGToolsError(f"the adapter's {stored} does not belong to its fine_tune_type")
         modules.setdefault(module, {})[part] = zeros.watched(stored, tensor, part == "lora_b")
@@ -71,6 +71,11 @@ def read_changes(folder: Folder, base: dict[str, Tensor], config: Config) -> Cha
     kind = settings.word("fine_tune_type", "dora" if settings.flag("use_dora") else "lora")
     if kind not in ("lora", "dora"):
         raise settings.error("fine_tune_type", "but only lora and dora adapters can be merged")
+    if config.mlx_layout.multipliers:
+        raise GGToolsError(
+            f"mlx-lm folds multipliers into the weights of {config.model_type}, and the adapter is "
+            "for those. Merge it with mlx_lm.fuse, and convert that folder"
+        )
     scale = settings.section("lora_parameters").real("scale", positive=False)
     changes = Changes()
     stacks: dict[str, dict[str, Update]] = {}

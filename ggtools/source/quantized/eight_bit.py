@@ -6,7 +6,7 @@ import numpy as np
 
 from ggtools.quant.codec import Floats
 from ggtools.quant.scaled import decode_scaled
-from ggtools.source.quantized.parts import Decoded, Module, flat
+from ggtools.source.quantized.parts import Decoded, Module, flat, retyped
 from ggtools.source.settings import Settings
 from ggtools.tensors import Stored, Tensor
 
@@ -16,7 +16,10 @@ _TYPES = ("F8_E4M3", "F8_E5M2", "I8")
 class _Scaled(Decoded):
     def __init__(self, module: Module, weight: str, scale: str, tile: Sequence[int]) -> None:
         self.weight = module.take(weight, *_TYPES)
-        self.scales = module.take(scale)
+        self.scales = module.take(scale, "U8", "F8_E8M0", "F16", "BF16", "F32", "F64")
+        if self.scales.dtype.name == "U8":  # MXFP8's exponents.
+            module.require(self.weight.dtype.name == "F8_E4M3", scale, self.scales)
+            self.scales = retyped(self.scales, "F8_E8M0")
         super().__init__(self.weight.shape)
         module.require(len(self.shape) in (2, 3), weight, self.weight)
         self.zeros = None
@@ -56,10 +59,15 @@ class _Scaled(Decoded):
         )
 
 
-def decode_eight_bit(
-    tensors: dict[str, Tensor], settings: Settings, tile_key: str = "weight_block_size"
-) -> None:
-    tile = settings.items(tile_key, int, 2) if settings.has(tile_key) else []
+def stated_tile(settings: Settings, key: str) -> list[int]:
+    return settings.items(key, int, 2) if settings.has(key) else []
+
+
+def decode_fp8(tensors: dict[str, Tensor], settings: Settings) -> None:
+    decode_eight_bit(tensors, stated_tile(settings, "weight_block_size"))
+
+
+def decode_eight_bit(tensors: dict[str, Tensor], tile: Sequence[int] = ()) -> None:
     for suffix in ("_scale_inv", "_scale"):  # Despite the name, both multiply.
         for name in [n.removesuffix(suffix) for n in tensors if n.endswith(suffix)]:
             if name in tensors:

@@ -68,13 +68,18 @@ def flat(tensor: Stored, start: int, stop: int, dtype: DType | None = None) -> S
     return Stored(tensor.file, tensor.offset + start * dtype.size, (stop - start,), dtype)
 
 
+def retyped(tensor: Stored, type_name: str) -> Stored:
+    """For libraries that store 8-bit floats as plain bytes."""
+    return Stored(tensor.file, tensor.offset, tensor.shape, DTYPES[type_name])
+
+
 def raw_bytes(tensor: Stored, start: int, stop: int) -> Rows:
     return flat(tensor, start, stop, DTYPES["U8"]).read(0, 1)
 
 
 def checked_bits(settings: Settings, key: str, allowed: tuple[int, ...]) -> int:
     if settings.count(key) not in allowed:
-        raise settings.error(key, f"but only {' or '.join(map(str, allowed))} bits can be decoded")
+        raise settings.error(key, f"but only {', '.join(map(str, allowed))} bits can be decoded")
     return settings.count(key)
 
 

@@ -1,20 +1,19 @@
-"""Four-bit floats: bitsandbytes' NF4 and FP4, and gpt-oss's MXFP4."""
+"""bitsandbytes' NF4, FP4 and LLM.int8(), after its nn/modules.py and functional.py."""
 
 import numpy as np
 
-from ggtools.dtypes import DTYPES
 from ggtools.errors import GGToolsError
 from ggtools.jsontext import parse_json
-from ggtools.quant.codec import Floats, Rows
+from ggtools.quant.codec import Floats
 from ggtools.quant.scaled import decode_scaled
 from ggtools.source.quantized.parts import Decoded, Module, flat, modules_with, raw_bytes
 from ggtools.source.settings import Settings
-from ggtools.tensors import Tensor, transposed
+from ggtools.tensors import Tensor
 
-_LARGEST_EXPONENT = 252  # Beyond it, six times the scale overflows float32; 255 is NaN.
+_LARGEST_CODE = 127
 
 
-class _BitsAndBytes(Decoded):
+class _FourBit(Decoded):
     """One flat run of table indices, with a scale, itself perhaps quantized, for each block."""
 
     def __init__(self, module: Module, state_name: str) -> None:
@@ -61,41 +60,31 @@ class _BitsAndBytes(Decoded):
         ).reshape(stop - start, -1)
 
 
-def decode_bitsandbytes(tensors: dict[str, Tensor], settings: Settings) -> None:
-    if settings.flag("load_in_8bit"):
-        raise settings.error("load_in_8bit", "but only bitsandbytes' 4-bit forms can be decoded")
-    for state in (f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")):
-        for module in modules_with(tensors, state):
-            tensors[module.prefix + "weight"] = _BitsAndBytes(module, state)
-
-
-class _Mxfp4(Tensor):
-    """Experts, repacked without loss as GGUF's MXFP4, in (expert, out, in) order."""
+class _Int8(Decoded):
+    """`SCB` is each row's largest magnitude."""
 
     def __init__(self, module: Module) -> None:
-        blocks = module.take("_blocks", "U8")
-        module.require(len(blocks.shape) == 4 and blocks.columns == 16, "_blocks", blocks)
-        self.blocks = blocks
-        self.scales = module.take("_scales", "U8", shape=blocks.shape[:3])
-        self.name = module.prefix
-        super().__init__((*blocks.shape[:2], 32 * blocks.shape[2]), DTYPES["MXFP4"])
+        self.weight = module.take("weight", "I8")
+        super().__init__(self.weight.shape)
+        module.require(len(self.shape) == 2, "weight", self.weight)
+        self.peaks = module.take("SCB", shape=(self.rows,))
+        self.name = module.prefix + "weight"
+        self.order = module.take("weight_format", "U8") if "weight_format" in module else None
 
-    def read(self, start: int, stop: int) -> Rows:
-        exponents = self.scales.read(start, stop).ravel()
-        per_row = self.scales.columns
-        if exponents.max() > _LARGEST_EXPONENT:
-            raise GGToolsError(f"tensor {self.name}_scales holds NaN or Inf values")
-        # A byte holds weights 2j and 2j+1 here, but j and j+16 in GGUF.
-        low, high = self.blocks.read(start * per_row, stop * per_row).view("<u8").T
-        nibbles = np.uint64(0x0F0F0F0F0F0F0F0F)
-        even = (low & nibbles | (high & nibbles) << 4).view(np.uint8).astype("<u2")
-        even |= (low >> 4 & nibbles | high & ~nibbles).view(np.uint8).astype("<u2") << 8
-        out = np.empty(len(exponents), [("exponent", "u1"), ("codes", "V16")])
-        out["exponent"], out["codes"] = exponents, even.view("V16")
-        return out.view(np.uint8).reshape(stop - start, -1)
+    def compute(self, start: int, stop: int) -> Floats:
+        if self.order and self.order.read(0, 1).any():
+            raise GGToolsError(
+                f"tensor {self.name} is in a GPU's tiled order, which bitsandbytes no longer reads"
+            )
+        scales = flat(self.peaks, start, stop).values().T / np.float32(_LARGEST_CODE)
+        return decode_scaled(
+            self.weight.read(start, stop), "I8", self.columns, scales, self.columns
+        )
 
 
-def decode_mxfp4(tensors: dict[str, Tensor], _: Settings) -> None:
-    for module in modules_with(tensors, "_blocks"):
-        # Float checkpoints store (expert, in, out). Transposing back will cost nothing.
-        tensors[module.prefix] = transposed(_Mxfp4(module))
+def decode_bitsandbytes(tensors: dict[str, Tensor], _: Settings) -> None:
+    for module in modules_with(tensors, "SCB"):
+        tensors[module.prefix + "weight"] = _Int8(module)
+    for state in (f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")):
+        for module in modules_with(tensors, state):
+            tensors[module.prefix + "weight"] = _FourBit(module, state)

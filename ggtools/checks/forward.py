@@ -33,7 +33,7 @@ class Contender:
 
     @property
     def is_quantized(self) -> bool:
-        return any(pair.file.tensor.dtype.quantized for pair in self.tally.pairs)
+        return any(pair.file.tensor.origin.quantized for pair in self.tally.pairs)
 
     @property
     def has_run(self) -> bool:

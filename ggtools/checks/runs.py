@@ -73,7 +73,7 @@ class FileRun(Run):
     def multiply(self, weight: Weight, x: Floats) -> Floats:
         flat = x.reshape(-1, x.shape[-1])
         used = self.rows_between(0, self.ids.size - self.unused)
-        if self.on_cpu and (block := activation_block(weight.tensor.dtype)):
+        if self.on_cpu and (block := activation_block(weight.tensor.origin)):
             rows = self.rows_between(self.on_cpu.start, self.on_cpu.stop)
             flat = flat.copy()
             flat[rows] = round_activations(flat[rows], block)

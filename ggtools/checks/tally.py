@@ -9,6 +9,7 @@ import numpy as np
 
 from ggtools.checks.bounds import Bounds, bounds, rows_beyond
 from ggtools.checks.structure import Pair
+from ggtools.formats.scales import factorized, factors_of_rows
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.codec import Floats
 from ggtools.quant.rounding import LEVELS, RowSums, compare
@@ -69,19 +70,35 @@ def bounds_of(pair: Pair) -> Bounds:
     return replace(allowed, spill=0.0) if layer_of(pair.file.name) is None else allowed
 
 
+def _compare_stored(
+    source: Floats, tensor: Tensor, start: int, doubt: float
+) -> tuple[Floats, RowSums]:
+    """A weight with a scale beside it has its levels where they lie before that is applied."""
+    stop = start + len(source)
+    parts = factorized(tensor)
+    if parts and parts.factors:
+        factors = factors_of_rows(parts.factors, tensor, start, stop)
+        if np.isfinite(factors).all() and factors.min() > 0:
+            stored = parts.blocks.read(start, stop)
+            doubt /= float(factors.min())
+            values, sums = compare(source / factors, stored, parts.blocks.dtype, doubt)
+            return values * factors, sums.scaled(factors[:, 0])
+    return compare(source, tensor.read(start, stop), tensor.dtype, doubt)
+
+
 def compare_rows(
     pair: Pair, start: int, source: Floats, doubt: float = 0.0
 ) -> tuple[Floats, RowSums]:
     """The file's values for the source's rows from `start` on, and the sums of their errors."""
-    tensor = pair.file.tensor
-    stored = tensor.read(start, start + len(source))
     sample = source[:: max(len(source) // 4, 1)]
     doubt += _DOUBT * math.sqrt(np.vdot(sample, sample) / sample.size)
     if not pair.file.columns:
-        return compare(source, stored, tensor.dtype, doubt)
+        return _compare_stored(source, pair.file.tensor, start, doubt)
     # Scales belong to blocks of the file's columns, so the test is made in its order.
     order = np.array(pair.file.columns)
-    values, sums = compare(source.take(np.argsort(order), axis=1), stored, tensor.dtype, doubt)
+    values, sums = _compare_stored(
+        source.take(np.argsort(order), axis=1), pair.file.tensor, start, doubt
+    )
     return values.take(order, axis=1), sums
 
 

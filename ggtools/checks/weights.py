@@ -12,6 +12,7 @@ from ggtools.checks.structure import Pair
 from ggtools.checks.tally import Sums, Tally, bounds_of, has_levels, is_query_or_key
 from ggtools.checks.update import Update, measure_update, pooled
 from ggtools.errors import GGToolsError, listing
+from ggtools.formats.scales import factorized
 from ggtools.quant.rounding import LEVELS
 from ggtools.tensors import Tensor
 
@@ -23,6 +24,8 @@ _STEP_ERROR = 0.7
 """An RMS error, in steps. Rounding gives 0.29, and feedback somewhat more."""
 _REFITTED_ROWS = 0.02
 """An encoder that refits its scales misses in more than this share of rows. A fault is rarer."""
+_SCALE_ERROR = 2.0**-8
+"""What a pass through BF16 does to one number."""
 _FEEDBACK_MISSES = 0.01
 _FEEDBACK_RATIO = 0.85
 
@@ -61,6 +64,16 @@ def _gain(pair: Pair, sums: Sums) -> float | None:
     return xv / sums.xx if xv > slack * sums.xx or xv > slack * vv else None
 
 
+def _wrong_scale(pair: Pair, sums: Sums) -> float | None:
+    """The same, for a scale beside the weight. Values on its grid hide a small error in that."""
+    parts = factorized(pair.file.tensor)
+    if not (parts and parts.factors and sums.xx):
+        return None
+    excess = sums.xe / sums.xx
+    is_only_error = sums.ee < 1.01 * excess * sums.xe
+    return 1 + excess if is_only_error and abs(excess) > _SCALE_ERROR else None
+
+
 def _bulk(pair: Pair, expert: int, experts: int) -> Sums:
     """Of some rows, without their outliers, which a codebook's few magnitudes cannot reach."""
     height = pair.file.tensor.rows // experts
@@ -93,6 +106,8 @@ def _gross_fault(pair: Pair, experts: list[Sums]) -> str | None:
         raise GGToolsError(f"the source's {source} holds NaN, Inf or absurdly large values")
     if not math.isfinite(sums.ee):
         return "holds NaN, Inf or absurdly large values"
+    if gains := [gain for each in experts if (gain := _wrong_scale(pair, each))]:
+        return f"is {gains[0]:.4g} times the source's {source}; check the scale beside it"
     nearest = has_levels(pair) and not sums.misses and not sums.rows_beyond
     only_signs = tensor.dtype.name == "Q1_0"  # Its levels are the nearest under any scale.
     for index, each in enumerate(experts if only_signs or not nearest else ()):

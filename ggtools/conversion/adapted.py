@@ -13,6 +13,7 @@ from ggtools.formats.authorship import merged_file_keys
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import UnloadableError
 from ggtools.formats.locate import local_paths, open_gguf
+from ggtools.formats.scales import folded
 from ggtools.source.adapters import file
 from ggtools.source.loading import HEAD, Source
 from ggtools.tensors import Tensor, widened
@@ -54,6 +55,7 @@ def with_adapter_file(opened: Opened, path: StrPath, *, keeps_types: bool) -> Op
         )
     if skipped := [name for name in adapter.tensors if name.endswith("_norm.weight")]:
         notes.append(f"{len(skipped)} norms in {path} are left out, as llama.cpp leaves them out")
+    base = replace(base, tensors=folded(base.tensors, only=changes.updates))
     merged = replace(file.applied(changes, base), notes=(*base.notes, *notes))
     folder = source.folder if source else None
     keys = merged_file_keys(base.metadata, folder, adapter.metadata, Path(path).stem)

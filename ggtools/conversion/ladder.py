@@ -12,6 +12,7 @@ from ggtools.conversion import choose, provenance
 from ggtools.conversion.budget import Budget, stated_budget
 from ggtools.conversion.job import Job
 from ggtools.conversion.options import CUSTOM, Destination, Quantization
+from ggtools.conversion.repacking import repacked
 from ggtools.conversion.translate import Opened
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint, Metadata
@@ -41,8 +42,8 @@ class Ladder:
     def __init__(
         self, opened: Opened, options: Quantization, destination: Destination, overrides: Metadata
     ) -> None:
-        self.model = opened.gguf
         self.notes: list[str] = []
+        self.model = repacked(opened.gguf, options, self.notes)
         self._source = opened.source
         self._options = options
         self._choices = self._stated_choices()

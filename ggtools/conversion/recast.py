@@ -15,7 +15,7 @@ from ggtools.formats.folder import SINGLE, Folder, read_weights
 from ggtools.formats.locate import input_paths
 from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.quant.codec import is_float
-from ggtools.source import lora, quantized
+from ggtools.source import lora, mlx, quantized
 from ggtools.source.config import Config
 from ggtools.source.loading import read_config_json
 from ggtools.source.unknown import UnknownConfig
@@ -104,6 +104,11 @@ def plan_copy(
     weights = read_weights(model)
     lora.refuse_wrapped_layers(weights)
     config = family or UnknownConfig(read_config_json(model), {})
+    if adapter is not None and mlx.has_saved(weights, config):
+        raise GGToolsError(
+            f"{model} has mlx-lm's layout, which a copy keeps. Merge the adapter with mlx_lm.fuse, "
+            "or into the original model"
+        )
     before = _decoded(weights.tensors, config, model, values)
     usual = _usual_type(before)
     if before is not weights.tensors:

@@ -20,6 +20,7 @@ from ggtools.formats.folder import SINGLE
 from ggtools.formats.fused import unfused
 from ggtools.formats.header import Header
 from ggtools.formats.own_keys import SOURCE_KEY, SOURCE_KEY_VERSION
+from ggtools.formats.scales import folded
 from ggtools.jsontext import parse_json
 from ggtools.pipeline.plan import Entry, Output, lay_out
 from ggtools.quant.codec import BadValuesError, decode, encode
@@ -63,7 +64,7 @@ def _weights(header: Header, config: Config) -> dict[str, Tensor]:
     blueprint = blueprint_of(config, "output.weight" in header.tensors and not config.ranks)
     if config.keeps_draft_layer and _has_one_draft_layer(header):
         blueprint.rules += draft_blueprint(config).rules
-    tensors = unfused(header.tensors, {rule.target: rule.shape for rule in blueprint.rules})
+    tensors = unfused(folded(header.tensors), {rule.target: rule.shape for rule in blueprint.rules})
     pool = Pool(tensors)
     for rule in blueprint.rules:
         pool.take(rule.target, rule.shape)
@@ -159,12 +160,11 @@ def plan_folder(
         entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
         return lay_out(path / SINGLE, "safetensors", {"format": "pt"}, entries)
 
-    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
     outputs = []
     if projector:
         from ggtools.conversion.restore_pair import joined  # Most models see no images.
 
-        whole = joined(header, _token_ids(tokenizer) | values, tensors, projector)
+        whole = joined(header, values, tensors, projector)
         values = whole.config
         tensors = whole.tensors
         outputs += [_json_output(folder / name, content) for name, content in whole.files.items()]
@@ -176,6 +176,7 @@ def plan_folder(
         for index in range(len(task.dense_sizes)):
             dense = restore_task.take_dense(tensors, index)
             outputs.append(weights_file(folder / restore_task.dense_folder(index), dense))
+    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
     ids = {key: index for key, index in _token_ids(tokenizer).items() if key not in values}
     model = [_json_output(folder / "config.json", values | ids), weights_file(folder, tensors)]
     outputs = model + outputs

@@ -8,6 +8,7 @@ import numpy as np
 from ggtools.conversion import choose
 from ggtools.errors import GGToolsError
 from ggtools.formats.checkpoint import Checkpoint
+from ggtools.formats.scales import folded
 from ggtools.model.network import Model
 from ggtools.runnable import Tokenizer, runnable
 from ggtools.tensors import Tensor, widened
@@ -33,6 +34,8 @@ class Subject:
 
     @classmethod
     def of(cls, model: Checkpoint) -> "Subject":
+        if len(folded(model.tensors)) < len(model.tensors):
+            raise GGToolsError("its weights have scales beside them; calibrate the model's folder")
         tensors = {name: model.tensors[name] for name in choose.quantizable(model)}
         floats = {name: widened(tensor) for name, tensor in model.tensors.items()}
         checkpoint = replace(model, tensors=floats | tensors)  # Norms must be F32.

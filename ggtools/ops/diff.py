@@ -17,6 +17,7 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.folder import Folder
 from ggtools.formats.gguf import encode_value
 from ggtools.formats.locate import locate, read_checkpoint
+from ggtools.formats.scales import folded
 from ggtools.formats.summary import Key, summarise_key, summarise_setting
 from ggtools.parallel import Progress, for_each, thread_count
 from ggtools.pipeline.targets import is_read_with_weights
@@ -144,13 +145,17 @@ def _errors(
 
 
 def _tensor_changes(
-    pairs: Mapping[str, tuple[Tensor, Tensor]], threads: int, progress: Progress | None
+    first: Checkpoint, second: Checkpoint, threads: int, progress: Progress | None
 ) -> tuple[TensorChange, ...]:
-    """The pairs whose bytes differ, the worst first."""
+    """The tensors whose bytes differ, the worst first. A weight's error counts its scale in."""
+    pairs = {n: (t, second.tensors[n]) for n, t in first.tensors.items() if n in second.tensors}
+    applied = [each.tensors | folded(each.tensors) for each in (first, second)]
     same: dict[str, bool] = {}
     for_each(lambda name: same.setdefault(name, _same_bytes(*pairs[name])), pairs, threads)
     unequal = {name: pair for name, pair in pairs.items() if not same[name]}
-    comparable = {name: (a, b) for name, (a, b) in unequal.items() if a.shape == b.shape}
+    comparable = {
+        n: (applied[0][n], applied[1][n]) for n, (a, b) in unequal.items() if a.shape == b.shape
+    }
     errors = _errors(comparable, threads, progress)
     changes = []
     for name, (a, b) in unequal.items():
@@ -192,12 +197,11 @@ def diff(
     keys = _key_changes(a, b)
     if isinstance(places[0], Folder) and isinstance(places[1], Folder):
         keys = _setting_changes(places[0], places[1]) + keys
-    pairs = {name: (a.tensors[name], b.tensors[name]) for name in a.tensors if name in b.tensors}
-    changed = _tensor_changes(pairs, threads, progress)
+    changed = _tensor_changes(a, b, threads, progress)
     return Diff(
         metadata=keys,
         added=tuple(name for name in b.tensors if name not in a.tensors),
         removed=tuple(name for name in a.tensors if name not in b.tensors),
         changed=changed,
-        identical_tensors=len(pairs) - len(changed),
+        identical_tensors=len(a.tensors.keys() & b.tensors.keys()) - len(changed),
     )

@@ -17,6 +17,7 @@ from ggtools.families.common import runtime_keys
 from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.key_types import POOLING_TYPES
+from ggtools.formats.scales import folded
 from ggtools.model.attention import Attention, Projections, Rope, yarn_divisors
 from ggtools.model.experts import Experts
 from ggtools.model.network import NO_WINDOW, LanguageHead, Model, TokenInputs
@@ -427,7 +428,7 @@ class Graph:
 
 def build_from_gguf(checkpoint: Checkpoint) -> "TextNetwork":
     """Raises UnloadableError for whatever would stop llama.cpp loading the file."""
-    header = Header(checkpoint)
+    header = Header(replace(checkpoint, tensors=folded(checkpoint.tensors)))
     found = families.find("runtime", Graph, header.architecture)
     if found is None:
         raise GGToolsError(

@@ -6,7 +6,8 @@ not model are reported whenever they depart from the default.
 
 from collections.abc import Iterator
 
-from ggtools.formats.header import Header
+from ggtools.formats.header import Header, UnloadableError
+from ggtools.formats.scales import FOUR_BIT_INPUTS, PRECISION_NAMES
 
 ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 _ALWAYS_READ = (
@@ -25,7 +26,16 @@ _ALWAYS_READ = (
 )
 _SAME_IN_SLIDING_LAYERS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _HEADS = ("classifier.activation", "classifier.output_labels")
-_WEIGHT_CHANGES = ("prism.hadamard.", "general.tensor_extra.")
+_WEIGHT_CHANGES = ("prism.hadamard.",)
+
+
+def _check_precisions(header: Header) -> None:
+    """llama_prec_policy::load. It says only how finely a GPU rounds some weights' inputs."""
+    names = header.checkpoint.get(PRECISION_NAMES)
+    flags = header.checkpoint.get(FOUR_BIT_INPUTS)
+    is_list = isinstance(names, list) and isinstance(flags, list) and len(names) == len(flags)
+    if names is not None and not (is_list and all(isinstance(flag, bool) for flag in flags)):
+        raise UnloadableError(f"key {FOUR_BIT_INPUTS} must have a bool for each {PRECISION_NAMES}")
 
 
 def check_types(header: Header) -> None:
@@ -36,6 +46,7 @@ def check_types(header: Header) -> None:
     header.per_layer("feed_forward_length", 0)
     if (kind := header.text("rope.scaling.type", "linear")) not in ROPE_SCALINGS:
         raise header.error("rope.scaling.type", f"is {kind!r}, which llama.cpp does not know")
+    _check_precisions(header)
     count = header.count("expert_count", 0)
     used = max(header.per_layer("expert_used_count", 0))
     if used > count or (count and not used):

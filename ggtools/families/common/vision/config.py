@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from ggtools.errors import GGToolsError
 from ggtools.families.common import vision
 from ggtools.formats.folder import Folder, read_weights
-from ggtools.source import lora, names, quantized
+from ggtools.source import lora, mlx, names, quantized
 from ggtools.source.config import MAX_LAYERS, Config, activation_name
 from ggtools.source.loading import Source
 from ggtools.source.settings import Settings
@@ -172,7 +172,10 @@ class VisionSource:
 def _stored_tensors(source: Source, family: type[VisionConfig]) -> dict[str, Tensor]:
     parts = family.parts
     tensors: dict[str, Tensor] = {}
-    for name, tensor in read_weights(source.folder).tensors.items():
+    weights = read_weights(source.folder)
+    if mlx.has_saved(weights, source.config):
+        raise GGToolsError("MLX lays out an image encoder in its own way; use the original model's")
+    for name, tensor in weights.tensors.items():
         plain = names.canonical(name, source.config)
         if names.other_part(plain) not in parts:
             continue

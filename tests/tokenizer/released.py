@@ -97,7 +97,7 @@ EXACT = {
 NEAR = {
     "Falcon": ("falcon", [PUNCTUATION, GPT2, NUMBERS, "[0-9][0-9][0-9]"]),
     "Falcon 3": ("falcon", [PUNCTUATION, GPT2, DIGITS]),
-    "Falcon-H1": ("tekken", [PUNCTUATION, TEKKEN, BYTES, "[0-9]"]),
+    "Falcon-H1": ("falcon-h1", [PUNCTUATION, TEKKEN, BYTES, "[0-9]"]),
     "Laguna": ("laguna", [split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), QWEN2, BYTES]),
     "MiniMax-M2": ("gpt-4o", [kept(GPT4O), BYTES]),
     "Mistral NeMo": ("tekken", [TEKKEN, BYTES]),

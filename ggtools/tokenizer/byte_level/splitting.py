@@ -232,7 +232,7 @@ SPLITTINGS = (
         "groups of digits beyond ASCII",
     ),
     Splitting("Zonos 3", ("zonos3",), split_by(*PRE_TOKENIZERS["zonos3"].patterns)),
-    # llama.cpp's names for these two select Llama 3's pattern. Other rules come nearer.
+    # llama.cpp's names for these two select Llama 3's pattern. For Falcon 3, another is nearer.
     Splitting(
         "Falcon 3",
         ("falcon",),
@@ -241,9 +241,9 @@ SPLITTINGS = (
     ),
     Splitting(
         "Falcon-H1",
-        ("tekken",),
+        ("falcon-h1",),
         [*split_by(_PUNCTUATION_RUNS, TEKKEN_SPLIT), split_step("[0-9]")],
-        f"a split around punctuation, {_ASCII_CASE}",
+        f"{_CASE}, between digits and around punctuation, and combining marks",
     ),
 )
 

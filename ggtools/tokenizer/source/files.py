@@ -9,8 +9,16 @@ from ggtools.source.tokenizer_classes import TokenizerClasses
 from ggtools.tokenizer.byte_level.source import ByteLevelPieces, from_vocab_and_merges
 from ggtools.tokenizer.common.source import Pieces, Step
 from ggtools.tokenizer.sentencepiece.source import SentencePieces, from_model_file
+from ggtools.tokenizer.source.document import parse_tekken_json, parse_tokenizer_json
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+    "tiktoken.model",
+)
 _MAX_DEPTH = 64
 
 
@@ -50,11 +58,14 @@ def _unknown(model: Settings) -> str | None:
     return unknown if isinstance(unknown, str) else None
 
 
-def _bpe(model: Settings) -> Pieces:
-    for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout"):
+def _bpe(model: Settings, pre_tokenizers: list[Step]) -> Pieces:
+    """Its dropout is ignored: that only adds noise for training."""
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.values.get(key):
             raise model.error(key, "which llama.cpp does not support")
-    kind = SentencePieces if model.flag("byte_fallback") else ByteLevelPieces
+    # With every byte in its alphabet, a tokenizer never falls back.
+    spells_bytes = any(step.get("type") == "ByteLevel" for step in pre_tokenizers)
+    kind = SentencePieces if model.flag("byte_fallback") and not spells_bytes else ByteLevelPieces
     return kind(
         merges=_merges(model),
         ids=_checked_ids(model.values.get("vocab"), "tokenizer.json"),
@@ -63,7 +74,7 @@ def _bpe(model: Settings) -> Pieces:
     )
 
 
-def _wordpiece(model: Settings) -> Pieces:
+def _wordpiece(model: Settings, pre_tokenizers: list[Step]) -> Pieces:
     from ggtools.tokenizer.wordpiece.source import CONTINUATION, WordPieces
 
     if model.word("continuing_subword_prefix", CONTINUATION) != CONTINUATION:
@@ -75,7 +86,7 @@ def _wordpiece(model: Settings) -> Pieces:
     )
 
 
-def _unigram(model: Settings) -> Pieces:
+def _unigram(model: Settings, pre_tokenizers: list[Step]) -> Pieces:
     from ggtools.tokenizer.unigram.source import from_model
 
     if model.flag("byte_fallback"):
@@ -83,7 +94,7 @@ def _unigram(model: Settings) -> Pieces:
     return from_model(model)
 
 
-_KINDS: dict[str, tuple[str, Callable[[Settings], Pieces]]] = {
+_KINDS: dict[str, tuple[str, Callable[[Settings, list[Step]], Pieces]]] = {
     "bpe": ("merges", _bpe),
     "wordpiece": ("max_input_chars_per_word", _wordpiece),
     "unigram": ("unk_id", _unigram),
@@ -92,14 +103,15 @@ _KINDS: dict[str, tuple[str, Callable[[Settings], Pieces]]] = {
 
 
 def _from_tokenizer_json(folder: Folder) -> Pieces:
-    spec = Settings(folder.json("tokenizer.json"), "tokenizer.json")
+    spec = Settings(parse_tokenizer_json(folder.open("tokenizer.json")), "tokenizer.json")
     model = spec.section("model")
     implied = next((kind for kind, (key, _) in _KINDS.items() if model.has(key)), "")
     if (kind := model.word("type", implied)) not in _KINDS:
         raise model.error("type", "but only BPE, WordPiece and Unigram tokenizers are supported")
-    pieces = _KINDS[kind][1](model)
+    pre_tokenizers = _steps(spec, "pre_tokenizer", "pretokenizers")
+    pieces = _KINDS[kind][1](model, pre_tokenizers)
     pieces.normalizers = _steps(spec, "normalizer", "normalizers")
-    pieces.pre_tokenizers = _steps(spec, "pre_tokenizer", "pretokenizers")
+    pieces.pre_tokenizers = pre_tokenizers
     pieces.post_processors = _steps(spec, "post_processor", "processors")
     pieces.added = spec.items("added_tokens", dict)
     return pieces
@@ -118,7 +130,16 @@ def read_pieces(folder: Folder, config: Settings, classes: TokenizerClasses) -> 
         from ggtools.tokenizer.wordpiece.source import from_vocab_file
 
         return from_vocab_file(folder.open("vocab.txt").text(), config)
+    if "tekken.json" in folder:
+        from ggtools.tokenizer.byte_level.ranks import from_tekken
+
+        return from_tekken(Settings(parse_tekken_json(folder.open("tekken.json")), "tekken.json"))
+    if "tiktoken.model" in folder:
+        from ggtools.tokenizer.byte_level.ranks import from_tiktoken
+
+        return from_tiktoken(folder.open("tiktoken.model").text(), config)
     raise NoTokenizerError(
-        f"{folder} has no tokenizer: looked for tokenizer.json, tokenizer.model, vocab.txt, and "
-        "vocab.json with merges.txt. Use --no-tokenizer for a file that takes token ids only"
+        f"{folder} has no tokenizer: looked for tokenizer.json, tokenizer.model, vocab.txt, "
+        "tekken.json, tiktoken.model, and vocab.json with merges.txt. Use --no-tokenizer for a "
+        "file that takes token ids only"
     )

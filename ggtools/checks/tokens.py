@@ -204,7 +204,7 @@ class TokenCheck:
         if unavoidable:
             yield runtime_limit(
                 "llama.cpp lacks a feature of this tokenizer (a normalizer, or a rule on "
-                f"spaces): {unavoidable}"
+                f"splitting): {unavoidable}"
             )
 
     def _wrapping(self) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """SentencePiece BPE as llama.cpp's tokenizer models "llama", "gemma4" and "gpt2", and back."""
 
 import json
+from unicodedata import category
 
 import numpy as np
 
@@ -65,18 +66,26 @@ def _note_metaspace(vocabulary: Vocabulary, pieces: SentencePieces, step: Step) 
         differences.append("splitting at spaces")
 
 
+def _splits_nothing(step: Step, vocabulary: Vocabulary, pieces: SentencePieces) -> bool:
+    """Whether a step changes no ids, once spaces are escaped."""
+    if step.get("type") == "Digits":
+        unmerged = {token.content for token in vocabulary.added.values()} | BYTE_TOKENS.keys()
+        merged = (text for text in pieces.ids if len(text) > 1 and text not in unmerged)
+        return not any(category(letter)[0] == "N" for text in merged for letter in text)
+    return step.get("type") == "Split" and step.get("pattern") == {"String": " "}
+
+
 def _check_space_rules(vocabulary: Vocabulary, pieces: SentencePieces) -> None:
     """llama.cpp escapes spaces, and does nothing else to a text."""
     others = [step for step in pieces.normalizers if step not in (ESCAPE_SPACES, PREPEND_SPACE)]
     vocabulary.note_normalizers(others)
     escapes = ESCAPE_SPACES in pieces.normalizers
     for step in pieces.pre_tokenizers:
-        at_spaces = step.get("type") == "Split" and step.get("pattern") == {"String": " "}
         if step.get("type") == "Metaspace" and step.get("replacement") == SPACE:
             escapes = True
             if not _fits_mmbert(vocabulary, pieces):
                 _note_metaspace(vocabulary, pieces, step)
-        elif not (escapes and at_spaces):  # Once escaped, there are none to split at.
+        elif not (escapes and _splits_nothing(step, vocabulary, pieces)):
             escapes = False
             break
     if not escapes:

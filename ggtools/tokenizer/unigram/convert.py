@@ -10,7 +10,7 @@ from ggtools.formats.header import Header
 from ggtools.formats.tokens import CHARSMAP, PREFIX, SPACE
 from ggtools.tokenizer.common.convert import Reader, Restored, Vocabulary, unpadded_ids
 from ggtools.tokenizer.common.source import Step
-from ggtools.tokenizer.unigram.source import METASPACE, WORDS, UnigramPieces
+from ggtools.tokenizer.unigram.source import METASPACE, NFC, WORDS, UnigramPieces
 
 
 def _merges_spaces(step: Step) -> bool:
@@ -27,14 +27,16 @@ def _marks_every_word(step: Step) -> bool:
 def _check_rules(pieces: UnigramPieces) -> None:
     """llama.cpp maps characters by one table, and puts one mark before each word."""
     *splits, last = pieces.pre_tokenizers or [{}]
-    others = [
-        step for step in pieces.normalizers if step.get("type") not in ("Precompiled", "Strip")
-    ]
+    later = pieces.normalizers[len(pieces.composition) :]
+    others = [step for step in later if step.get("type") not in ("Precompiled", "Strip")]
     merges_spaces = splits == [WORDS] or (not splits and others)
     fits = merges_spaces and _marks_every_word(last) and all(map(_merges_spaces, others))
     if not fits or len(pieces.character_maps) > 1:
         rules = json.dumps(others + pieces.pre_tokenizers, ensure_ascii=False)[:400]
-        raise GGToolsError(f"llama.cpp's Unigram cannot prepare text as this one does: {rules}")
+        raise GGToolsError(
+            "a Unigram is supported if it marks every word and merges runs of spaces, after NFC "
+            f"and a precompiled table at most. This one has {rules}"
+        )
 
 
 def _table(step: Step) -> np.ndarray:
@@ -55,6 +57,9 @@ def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
     vocabulary.set("scores", scores)
     vocabulary.set("add_space_prefix", np.True_)
     vocabulary.set("remove_extra_whitespaces", np.True_)
+    if pieces.composition:
+        vocabulary.set("normalizer.nfc", np.True_)
+        vocabulary.notes.append("the file needs a llama.cpp newer than b9222, for NFC")
     for table in filter(len, map(_table, pieces.character_maps)):
         vocabulary.keys[CHARSMAP] = table
 
@@ -66,9 +71,10 @@ def _read(header: Header, tokens: list[str], types: list[int]) -> Restored:
         )
     table = np.array(header.items(CHARSMAP, "UINT8", "INT8", default=[]), int).astype(np.uint8)
     step = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table.data).decode()}
+    composition = [NFC] if header.flag(PREFIX + "normalizer.nfc", False) else []
     pieces = UnigramPieces(
         unpadded_ids(tokens, types),
-        normalizers=[step] if len(table) else [],
+        normalizers=[*composition, step] if len(table) else composition,
         pre_tokenizers=[WORDS, METASPACE],
         unknown=dict(enumerate(tokens)).get(header.count(PREFIX + "unknown_token_id", 2)),
         scores=header.items(PREFIX + "scores", "FLOAT32"),

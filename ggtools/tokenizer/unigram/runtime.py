@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -72,6 +73,7 @@ class UnigramModel(TokenizerModel):
     def __init__(self, header: Header, ids: StringIndex) -> None:
         super().__init__(header, ids)
         self._map = _CharacterMap(header)
+        self._composes = header.flag(PREFIX + "normalizer.nfc", False)
         self._adds_space = header.flag(PREFIX + "add_space_prefix", False)
         self._merges_spaces = header.flag(PREFIX + "remove_extra_whitespaces", False)
         self._unknown = header.count(PREFIX + "unknown_token_id", self.default_ids["unknown"])
@@ -90,7 +92,7 @@ class UnigramModel(TokenizerModel):
         return "scores, precompiled_charsmap, add_space_prefix, remove_extra_whitespaces"
 
     def _normalized(self, text: str) -> str:
-        text = self._map.apply(text)
+        text = self._map.apply(unicodedata.normalize("NFC", text) if self._composes else text)
         if self._merges_spaces:
             return "".join(SPACE + word for word in text.split(" ") if word)
         if self._adds_space:

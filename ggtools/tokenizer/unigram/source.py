@@ -17,6 +17,7 @@ METASPACE: Step = {
     "split": True,
 }
 WORDS = {"type": "WhitespaceSplit"}
+NFC = {"type": "NFC"}
 
 
 @dataclass
@@ -34,6 +35,11 @@ class UnigramPieces(Pieces):
     @property
     def character_maps(self) -> list[Step]:
         return [step for step in self.normalizers if step.get("type") == "Precompiled"]
+
+    @property
+    def composition(self) -> list[Step]:
+        """NFC, if it comes first, as it does in llama.cpp."""
+        return [step for step in self.normalizers[:1] if step == NFC]
 
     def model_json(self, ids: dict[str, int], unknown: str | None) -> dict[str, Any]:
         tokens = sorted(ids, key=ids.__getitem__)
@@ -55,7 +61,8 @@ class UnigramPieces(Pieces):
     def within_reach(self, tokenizer: SourceTokenizer, space_prefix: bool) -> Pieces:
         spaces: Step = {"type": "Split", "pattern": {"String": " "}, "behavior": "Removed"}
         steps: list[Step] = [spaces | {"invert": False}, METASPACE]
-        return replace(self, normalizers=self.character_maps, pre_tokenizers=steps)
+        normalizers = self.composition + self.character_maps
+        return replace(self, normalizers=normalizers, pre_tokenizers=steps)
 
 
 def from_model(model: Settings) -> UnigramPieces:

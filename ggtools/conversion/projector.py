@@ -11,7 +11,7 @@ import numpy as np
 from ggtools.conversion.identity import identified
 from ggtools.conversion.job import Job
 from ggtools.conversion.options import Destination
-from ggtools.dtypes import BF16, DTYPES, F16, F32, DType
+from ggtools.dtypes import BF16, DTYPES, F16, F32, FLOATS, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.formats.authorship import is_authorship
 from ggtools.formats.checkpoint import Checkpoint, Metadata
@@ -19,17 +19,17 @@ from ggtools.formats.folder import Folder
 from ggtools.formats.own_keys import VISION_KEY
 from ggtools.formats.projector import ARCHITECTURE, TYPES
 from ggtools.parallel import for_each
-from ggtools.quant.codec import ROUNDS_TO_INFINITY
+from ggtools.quant.codec import ROUNDS_TO_INFINITY, largest_magnitude
 from ggtools.quant.mixes import find_mix, fitting
 from ggtools.source import lora
-from ggtools.source.loading import Source
+from ggtools.source.loading import Source, left_out_note
 from ggtools.tensors import Tensor
 
 if TYPE_CHECKING:
+    from ggtools.families.common.vision.config import VisionSource
     from ggtools.families.common.vision.convert import ProjectorConverter
 
 _NOT_KEPT = ("text_config", "audio_config", "quantization_config", "auto_map", "name_or_path")
-_LEFT_OUT = "only the text model is used; left out: "
 
 
 def _is_matrix(name: str, tensor: Tensor) -> bool:
@@ -49,14 +49,12 @@ def _types(model: Checkpoint, wanted: DType, unquantized: Collection[str]) -> di
 
 
 def _peak(tensor: Tensor) -> float:
-    """The largest magnitude. Floats without their signs are ordered as their bits are."""
-    dtype = tensor.dtype
-    if dtype not in (F16, BF16):
-        return float(np.max([abs(tensor.values(*rows)).max() for rows in tensor.chunks()]))
-    bits = max((tensor.read(*rows).view(np.uint16) & 0x7FFF).max() for rows in tensor.chunks())
-    return float(
-        bits.view(np.float16) if dtype == F16 else (np.uint32(bits) << 16).view(np.float32)
-    )
+    def of_chunk(start: int, stop: int) -> float:
+        if tensor.dtype in FLOATS:
+            return largest_magnitude(tensor.read(start, stop), tensor.dtype)
+        return largest_magnitude(tensor.values(start, stop).view(np.uint8), F32)
+
+    return float(np.max([of_chunk(*rows) for rows in tensor.chunks()]))
 
 
 def _overflowing(job: Job, threads: int) -> list[str]:
@@ -116,15 +114,11 @@ def projector_job(
     return Job(model=model, path=path, mix=mix, types=types, fallbacks={})
 
 
-def _without_parts(notes: list[str], parts: Collection[str]) -> list[str]:
-    """The source's note on what is left out, less what the projector holds."""
-    kept = []
-    for note in notes:
-        if not note.startswith(_LEFT_OUT):
-            kept.append(note)
-        elif rest := [x for x in note.removeprefix(_LEFT_OUT).split(", ") if x not in parts]:
-            kept.append(f"only text and images are converted; left out: {', '.join(rest)}")
-    return kept
+def _correct_left_out(notes: list[str], vision: "VisionSource") -> None:
+    """The source's note on what is left out counts the parts that the projector now holds."""
+    notes[:] = [note for note in notes if note != left_out_note(vision.stored_parts)]
+    if rest := [part for part in vision.stored_parts if part not in vision.config.parts]:
+        notes.append(f"only text and images are converted; left out: {', '.join(rest)}")
 
 
 def _account_for_adapter(source: Source, notes: list[str]) -> None:
@@ -189,5 +183,6 @@ class ProjectorRequest:
             wider = {name: F32 if name in blueprint.unquantized else BF16 for name in large}
             job = replace(job, types={**job.types, **wider})
             notes.append(f"F16 cannot hold the projector's {listing(large)}; a wider type does")
-        notes[:] = [*_without_parts(notes, vision.config.parts), *blueprint.notes]
+        _correct_left_out(notes, vision)
+        notes += blueprint.notes
         return job

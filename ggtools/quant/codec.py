@@ -101,6 +101,11 @@ def _cast(rows: Rows, source: DType, target: DType) -> tuple[Rows, float]:
     return out, _as_float(peak)
 
 
+def largest_magnitude(rows: Rows, dtype: DType) -> float:
+    """Of rows in one of FLOATS. It is NaN if any value is."""
+    return _cast(np.ascontiguousarray(rows), dtype, dtype)[1]
+
+
 def decode(rows: Rows, dtype: DType, grid: Floats | None = None) -> Floats:
     """The values of rows stored as `dtype`. A type with a layout can fill a `rounding` grid too."""
     rows = np.ascontiguousarray(rows)

@@ -1,5 +1,6 @@
 """Opens a model folder: its settings, and float weights under their plain names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,22 +61,33 @@ def _drafts(weights: Checkpoint, config: Config, notes: list[str]) -> dict[str, 
     return drafts
 
 
+def _is_left_out(name: str, config: Config) -> bool:
+    part = names.other_part(name)
+    return bool(part and (config.wrapper or part == "mtp")) and not _is_draft(name, config)
+
+
+def left_out_parts(plain_names: Iterable[str], config: Config) -> list[str]:
+    """The stored parts, such as a vision tower, that the text model does without."""
+    parts = (names.other_part(name) for name in plain_names if _is_left_out(name, config))
+    return sorted(set(filter(None, parts)))
+
+
+def left_out_note(parts: Iterable[str]) -> str:
+    return f"only the text model is used; left out: {', '.join(parts)}"
+
+
 def _plain_names(stored: dict[str, Tensor], config: Config, notes: list[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    left_out = set()
-    for name, tensor in stored.items():
-        plain = names.canonical(name, config)
-        part = names.other_part(plain)
-        if _is_draft(plain, config):
+    plain_names = {name: names.canonical(name, config) for name in stored}
+    for name, plain in plain_names.items():
+        if _is_draft(plain, config) or _is_left_out(plain, config):
             continue
-        if part and (config.wrapper or part == "mtp"):
-            left_out.add(part)
-        elif plain in tensors:
+        if plain in tensors:
             raise GGToolsError(f"the weights hold {plain} twice, once as {name}")
-        elif not names.is_buffer(plain):
-            tensors[plain] = tensor
-    if left_out:
-        notes.append(f"only the text model is used; left out: {', '.join(sorted(left_out))}")
+        if not names.is_buffer(plain):
+            tensors[plain] = stored[name]
+    if left_out := left_out_parts(plain_names.values(), config):
+        notes.append(left_out_note(left_out))
     return tensors
 
 

@@ -1,7 +1,7 @@
 """An image encoder's settings and weights, as transformers reads them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from ggtools.families.common import vision
 from ggtools.formats.folder import Folder, read_weights
 from ggtools.source import lora, mlx, names, quantized
 from ggtools.source.config import MAX_LAYERS, Config, activation_name
-from ggtools.source.loading import Source
+from ggtools.source.loading import Source, left_out_parts
 from ggtools.source.settings import Settings
 from ggtools.tensors import Tensor
 
@@ -167,16 +167,25 @@ class VisionSource:
     config: VisionConfig
     tensors: dict[str, Tensor]
     """As floats, with any adapter merged, and without the model's root in their names."""
+    stored_parts: list[str]
+    """All that the weights hold beside the text model, the encoder's own among them."""
 
 
-def _stored_tensors(source: Source, family: type[VisionConfig]) -> dict[str, Tensor]:
+def _own_tensors(
+    stored: Mapping[str, Tensor], text: Config, family: type[VisionConfig]
+) -> dict[str, Tensor]:
     parts = family.parts
     tensors: dict[str, Tensor] = {}
+<<<<<<< Updated upstream
     weights = read_weights(source.folder)
     if mlx.has_saved(weights, source.config):
         raise GGToolsError("MLX lays out an image encoder in its own way; use the original model's")
     for name, tensor in weights.tensors.items():
         plain = names.canonical(name, source.config)
+=======
+    for name, tensor in stored.items():
+        plain = names.canonical(name, text)
+>>>>>>> Stashed changes
         if names.other_part(plain) not in parts:
             continue
         plain = ".".join(family.renamed_modules.get(word, word) for word in plain.split("."))
@@ -201,7 +210,8 @@ def vision_family(text: Config) -> type[VisionConfig]:
 def load_vision(source: Source) -> VisionSource:
     text = source.config
     family = vision_family(text)
-    tensors = _stored_tensors(source, family)
+    stored = read_weights(source.folder).tensors
+    tensors = _own_tensors(stored, text, family)
     folders = [folder for folder in (source.adapter, source.folder) if folder]
     config = family(text, read_processor(folders), folders)
     tensors = quantized.decode_all(tensors, text, source.folder)
@@ -209,4 +219,5 @@ def load_vision(source: Source) -> VisionSource:
         tensors = lora.merge_parts(tensors, text, source.adapter, family.parts)
     own = {name.removeprefix(text.root): tensor for name, tensor in tensors.items()}
     own = {name: tensor for name, tensor in own.items() if not name.startswith(family.unread)}
-    return VisionSource(config, own | {EMBEDDING: source.tensors[text.embedding_name]})
+    parts = left_out_parts((names.canonical(name, text) for name in stored), text)
+    return VisionSource(config, own | {EMBEDDING: source.tensors[text.embedding_name]}, parts)

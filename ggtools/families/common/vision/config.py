@@ -176,16 +176,8 @@ def _own_tensors(
 ) -> dict[str, Tensor]:
     parts = family.parts
     tensors: dict[str, Tensor] = {}
-<<<<<<< Updated upstream
-    weights = read_weights(source.folder)
-    if mlx.has_saved(weights, source.config):
-        raise GGToolsError("MLX lays out an image encoder in its own way; use the original model's")
-    for name, tensor in weights.tensors.items():
-        plain = names.canonical(name, source.config)
-=======
     for name, tensor in stored.items():
         plain = names.canonical(name, text)
->>>>>>> Stashed changes
         if names.other_part(plain) not in parts:
             continue
         plain = ".".join(family.renamed_modules.get(word, word) for word in plain.split("."))
@@ -210,7 +202,10 @@ def vision_family(text: Config) -> type[VisionConfig]:
 def load_vision(source: Source) -> VisionSource:
     text = source.config
     family = vision_family(text)
-    stored = read_weights(source.folder).tensors
+    weights = read_weights(source.folder)
+    if mlx.has_saved(weights, text):
+        raise GGToolsError("MLX lays out an image encoder in its own way; use the original model's")
+    stored = weights.tensors
     tensors = _own_tensors(stored, text, family)
     folders = [folder for folder in (source.adapter, source.folder) if folder]
     config = family(text, read_processor(folders), folders)

@@ -1,5 +1,6 @@
 """A model's metadata and tensors, whichever format and however many files hold them."""
 
+import io
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,9 +39,14 @@ class Strings(Sequence[str]):
 
     @classmethod
     def of(cls, items: Iterable[str]) -> "Strings":
-        raw = list(map(to_bytes, items))
+        # Not bytes.join, which would hold 200 bytes for each of half a million merges.
+        encoded = io.BytesIO()
         pack = _LENGTH.pack
-        return cls(b"".join([pack(len(item)) + item for item in raw]), len(raw))
+        count = 0
+        for raw in map(to_bytes, items):
+            encoded.write(pack(len(raw)) + raw)
+            count += 1
+        return cls(encoded.getvalue(), count)
 
     def __iter__(self) -> Iterator[str]:
         data = self.encoded

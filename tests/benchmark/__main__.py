@@ -21,6 +21,7 @@ from tests.benchmark import (
     speed,
     tools,
     vision,
+    vocabularies,
 )
 from tests.benchmark.harness import Bench
 from tests.support.places import ROOT
@@ -41,6 +42,7 @@ SECTIONS = {
         sources.sources,
         scale.scale,
         scale.memory_caps,
+        vocabularies.vocabularies,
         scale.deepseek,
         quality.default_search,
         quality.every_mix,

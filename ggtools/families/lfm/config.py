@@ -117,15 +117,20 @@ class Lfm3Config(LfmConfig):
         cycle = SLIDING, CONVOLUTION, FULL, CONVOLUTION
         return [cycle[i % 4] if i else CONVOLUTION for i in range(self.num_layers)]
 
-    def _rope_section(self, layer_type: str) -> Settings:
+    @property
+    def misnames_rope(self) -> bool:
         """Released models call proportional RoPE "default".
 
         Their own code and llama.cpp's converter (LFM3Model) then leave the slow pairs unturned.
-        transformers' class ignores the share under that name, and so runs them wrongly.
+        transformers' class ignores the share under that name.
         """
-        section = super()._rope_section(layer_type)
+        section = super()._rope_section(FULL)
         is_partial = section.real("partial_rotary_factor", 1.0) < 1
-        if layer_type == FULL and is_partial and section.word("rope_type", "default") == "default":
+        return is_partial and section.word("rope_type", "default") == "default"
+
+    def _rope_section(self, layer_type: str) -> Settings:
+        section = super()._rope_section(layer_type)
+        if layer_type == FULL and self.misnames_rope:
             return Settings({**section.values, "rope_type": "proportional"}, section.origin)
         return section
 

@@ -18,7 +18,7 @@ from ggtools.families.common.windows import (
     WINDOW,
     require_window,
 )
-from ggtools.families.lfm.config import CONVOLUTION, Lfm2MoeConfig, LfmConfig
+from ggtools.families.lfm.config import CONVOLUTION, Lfm2MoeConfig, Lfm3Config, LfmConfig
 from ggtools.formats.header import Header
 from ggtools.source.config import FULL, SLIDING
 
@@ -119,6 +119,7 @@ class Lfm3(_Lfm):
     has_window = True
     is_recent = True
     rope = RopeSupport(("proportional",))
+    config: Lfm3Config
 
     def check(self) -> None:
         super().check()
@@ -133,6 +134,11 @@ class Lfm3(_Lfm):
         add_sliding_rope(self, config.head_size(), config.head_size())
         if FULL not in config.layer_types:  # Only those layers load the divisors.
             self.constants.clear()
+        if config.misnames_rope:
+            self.notes.append(
+                "RoPE turns a part of each head, as in the model's own code. transformers' Lfm3 "
+                "class turns all of it: if you trained with that, set partial_rotary_factor to 1"
+            )
         self.set_key(WINDOW, config.count("sliding_window"))
         self.set_key(PATTERN, [kind == SLIDING for kind in config.layer_types])
 

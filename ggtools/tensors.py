@@ -285,8 +285,8 @@ class Scaled(Tensor):
         values = self.base.values(start, stop)
         is_fresh = self.base.dtype != F32  # Else they may be another tensor's own memory.
         with np.errstate(all="ignore"):  # Non-finite results are refused when they are stored.
-            values = np.multiply(values, factors, out=values if is_fresh else None)
-        return values.view(np.uint8)
+            out: Floats = np.multiply(values, factors, out=values if is_fresh else None)
+        return out.view(np.uint8)
 
 
 def scaled(base: Tensor, factors: float | np.ndarray) -> Tensor:

@@ -155,9 +155,10 @@ class Graph:
         base = header.real("rope.freq_base", 1e4)
         kind = header.text("rope.scaling.type", "linear")
         factor = self.rope_factor()
-        if not factor > 0 or not base > 1:
-            problem = f"is {kind} with factor {factor} and base {base}"
-            raise header.error("rope.scaling.type", problem)
+        if not base > 1:
+            raise header.error("rope.freq_base", f"is {base:g}, but must exceed 1")
+        if not factor > 0:
+            raise header.error("rope.scaling.factor", f"is {factor:g}, but must be positive")
         original = header.count("rope.scaling.original_context_length", 0) or self.context_length
         divisors = np.full(pairs, 1.0 if kind == "none" else factor)
         magnitude = header.real("rope.scaling.attn_factor", 1)

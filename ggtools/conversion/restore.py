@@ -160,11 +160,12 @@ def plan_folder(
         entries.sort(key=lambda entry: -entry.dtype.size)  # Keeps every tensor aligned.
         return lay_out(path / SINGLE, "safetensors", {"format": "pt"}, entries)
 
+    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
     outputs = []
     if projector:
         from ggtools.conversion.restore_pair import joined  # Most models see no images.
 
-        whole = joined(header, values, tensors, projector)
+        whole = joined(header, _token_ids(tokenizer) | values, tensors, projector)
         values = whole.config
         tensors = whole.tensors
         outputs += [_json_output(folder / name, content) for name, content in whole.files.items()]
@@ -176,7 +177,6 @@ def plan_folder(
         for index in range(len(task.dense_sizes)):
             dense = restore_task.take_dense(tensors, index)
             outputs.append(weights_file(folder / restore_task.dense_folder(index), dense))
-    tokenizer = read_tokenizer(header, kept.section("tokenizer"))
     ids = {key: index for key, index in _token_ids(tokenizer).items() if key not in values}
     model = [_json_output(folder / "config.json", values | ids), weights_file(folder, tensors)]
     outputs = model + outputs

@@ -5,13 +5,19 @@ needs 200 MB to load a large vocabulary.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import chain, repeat
 
 import numpy as np
 
 from ggtools.tokenizer.common.source import Pieces
 
 _ABSENT = -1
+_BATCH = 10_000
+
+
+def _look_up(ids: dict[str, int], texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(ids.get, texts, repeat(_ABSENT)), np.int64)
 
 
 class _Merges:
@@ -20,10 +26,10 @@ class _Merges:
     def __init__(self, pieces: Pieces) -> None:
         ids = pieces.ids
         self.count = len(pieces.merges)
-        halves = (ids.get(half, _ABSENT) for merge in pieces.merges for half in merge.split(" "))
-        pairs = np.fromiter(halves, np.int64, 2 * self.count).reshape(-1, 2)
-        made = (ids.get(merge.replace(" ", ""), _ABSENT) for merge in pieces.merges)
-        self.made = np.fromiter(made, np.int64, self.count)
+        starts = range(0, self.count, _BATCH)
+        halves = (" ".join(pieces.merges[start : start + _BATCH]).split(" ") for start in starts)
+        pairs = _look_up(ids, chain.from_iterable(halves)).reshape(-1, 2)
+        self.made = _look_up(ids, (merge.replace(" ", "") for merge in pieces.merges))
         """By rank."""
         keys, ranks = np.unique(self._key(pairs[:, 0], pairs[:, 1]), return_index=True)
         # A last entry, so that every search lands somewhere.
@@ -38,8 +44,10 @@ class _Merges:
     def ranks(self, rows: np.ndarray) -> np.ndarray:
         """For each two neighbours in each row. `count` where they have no merge."""
         keys = self._key(rows[:, :-1], rows[:, 1:])
-        places = np.searchsorted(self._keys, keys)
-        return np.where(self._keys[places] == keys, self._ranks[places], self.count)
+        distinct, where = np.unique(keys, return_inverse=True)  # Sorted keys are found faster.
+        places = np.searchsorted(self._keys, distinct)
+        ranks = np.where(self._keys[places] == distinct, self._ranks[places], self.count)
+        return ranks[where].reshape(keys.shape)
 
     def apply_best(self, rows: np.ndarray) -> np.ndarray:
         """The rows that have a merge, each one id shorter."""
@@ -65,8 +73,7 @@ def unmergeable_words(pieces: Pieces, added: Collection[str]) -> list[str]:
     longest = max(by_length, default=1)
     rows = np.empty((0, longest), np.int64)
     for length in range(longest, 1, -1):
-        letters = (ids.get(letter, _ABSENT) for word in by_length[length] for letter in word)
-        joining = np.fromiter(letters, np.int64).reshape(-1, length)
+        joining = _look_up(ids, "".join(by_length[length])).reshape(-1, length)
         rows = merges.apply_best(np.concatenate([rows, joining]))
     whole = set(rows[:, 0].tolist())
     words = (word for group in by_length.values() for word in group if ids[word] not in whole)

@@ -164,7 +164,7 @@ def test_prompts_are_noted_and_exported(copied, out):
         ("bert", "config.json", {"hidden_act": "relu"}, "hidden_act"),
         ("bert", "config.json", {"architectures": ["BertForTokenClassification"]}, "no such head"),
         ("bert", "tokenizer_config.json", {"tokenize_chinese_chars": False}, "as BERT does"),
-        ("bert-cased", "sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("bert-unigram", "sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
         ("bert-unigram", "tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "Lowercase"),
         ("nomic", "config.json", {"prenorm": True}, "prenorm"),
     ],
@@ -173,6 +173,14 @@ def test_what_would_change_the_vectors_is_refused(copied, out, case, file, chang
     folder = copied(case)
     change_json(folder / file, **changes)
     assert_refused(cli("convert", folder, out), words)
+
+
+def test_do_lower_case_is_done_by_a_cased_wordpiece(copied, out):
+    folder = copied("bert-cased")
+    change_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    ggtools.convert(folder, out, "f32", verify=True)
+    texts = ["The CAF\xc9 of John"]
+    assert llama_outputs(out, texts)[0] == their_vectors(folder, texts)[0]
 
 
 def test_a_pruned_modernbert_keeps_its_irregular_layers(tmp_path, out):

@@ -26,6 +26,7 @@ from ggtools.tokenizer.runtime import knows_pre_tokenizer
 from ggtools.tokenizer.source import SourceEncoder
 from tests.support import oracles
 from tests.support.files import assert_refused, change_json, cli
+from tests.support.places import ROOT
 from tests.support.tokenizers_ import CORPUS, GPT4O, LLAMA3, SPECIAL, add_tokens, source_ids
 from tests.tokenizer.released import BYTES, EXACT, GPT2, NEAR, kept, sequence
 from tests.tokenizer.support import HARD, PREFIX, assert_ids, converted, resize_embedding, runtime
@@ -35,6 +36,7 @@ LEFT_OUT = {
     "soprano": "BPE on lower-case characters with an unknown token, in a speech model",
 }
 """The names that we neither write nor run, and why."""
+WRITTEN = {name for each in SPLITTINGS for name in each.names} | {"mmbert", "sarvam-moe"}
 ROWS = 2048
 PARTS = [
     *" \n\r\t'/.,!`~$(|_aAsStT0123",
@@ -173,16 +175,22 @@ def test_each_rule_is_written_and_tested():
     assert every_rule - tested == {PRE_TOKENIZERS["default"].patterns}
 
 
+def test_the_manual_lists_the_names_that_are_written():
+    manual = (ROOT / "docs" / "models.md").read_text("utf-8")
+    table = manual.partition("| llama.cpp | Names |")[2].partition("\n\nThe name")[0]
+    listed = dict(re.findall(r"`([\w-]+)`(\*?)", table))
+    assert listed == {name: "*" if name in NEWER_RULES else "" for name in WRITTEN}
+
+
 def test_just_the_names_that_b9222_refuses_get_a_note(tmp_path):
     older = oracles.older_program("llama-tokenize")
-    written = {name for each in SPLITTINGS for name in each.names} | {"mmbert", "sarvam-moe"}
 
     def loads(name):
         path = write_vocabulary(tmp_path / "v.gguf", name, list("abcdefghijkl"), ["a b"])
         command = [older, "-m", path, "-p", "a", "--ids"]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
-    assert {name for name in written if not loads(name)} == set(NEWER_RULES)
+    assert {name for name in WRITTEN if not loads(name)} == set(NEWER_RULES)
 
 
 @pytest.mark.parametrize("model", EXACT)

@@ -1,11 +1,13 @@
 """After transformers' models/cohere2/configuration_cohere2.py."""
 
 from ggtools.source.config import FULL, SLIDING, Config, periodic_layer_types
+from ggtools.source.tokenizer_classes import TokenizerClasses
 
 
 class Cohere2Config(Config):
     model_type = "cohere2"
     class_name = "Cohere2ForCausalLM"
+    tokenizer_classes = TokenizerClasses(default="CohereTokenizer")
     defaults = Config.defaults | {
         "vocab_size": 256000,
         "hidden_size": 8192,

@@ -2,11 +2,13 @@
 
 from ggtools.source.config import Config
 from ggtools.source.mlx_layout import MlxLayout
+from ggtools.source.tokenizer_classes import TokenizerClasses
 
 
 class GptNeoXConfig(Config):
     model_type = "gpt_neox"
     class_name = "GPTNeoXForCausalLM"
+    tokenizer_classes = TokenizerClasses(default="GPTNeoXTokenizer")
     defaults = Config.defaults | {
         "vocab_size": 50432,
         "hidden_size": 6144,

@@ -76,9 +76,9 @@ class Pieces(ABC):
     ignores_spaces: ClassVar[bool] = False
     """Whether spaces only part words, so that none beside an added token matters."""
 
-    @property
-    def lowercases(self) -> bool:
-        return False
+    def lowercased(self) -> "Pieces | None":
+        """These rules on a text that is first put in lower case, if llama.cpp can do that."""
+        return None
 
     @property
     def adds_leading_space(self) -> bool:

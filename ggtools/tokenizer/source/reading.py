@@ -243,11 +243,13 @@ def _correct_rules(tokenizer: SourceTokenizer, config: Settings, classes: Tokeni
 
 def _fit_to_task(tokenizer: SourceTokenizer, task: Task, is_encoder: bool) -> None:
     """Nothing is generated, so EOS is free to be the token that is put after a text."""
-    if task.lowercase and not tokenizer.pieces.lowercases:
-        raise GGToolsError(
-            "sentence_bert_config.json sets do_lower_case, which llama.cpp cannot do with this "
-            "tokenizer"
-        )
+    if task.lowercase:
+        if (lowercased := tokenizer.pieces.lowercased()) is None:
+            raise GGToolsError(
+                "sentence_bert_config.json sets do_lower_case, which llama.cpp can do only with "
+                "a WordPiece tokenizer"
+            )
+        tokenizer.pieces = lowercased
     if not set(tokenizer.after + tokenizer.between) <= tokenizer.texts.keys():
         raise GGToolsError("tokenizer.json's post-processor adds an id that is not a token")
     if is_encoder and tokenizer.pieces.post_processors is None:

@@ -62,6 +62,12 @@ class WordPieces(Pieces):
         stated = self._rules.get("strip_accents")
         return self.lowercases if stated is None else bool(stated)
 
+    def lowercased(self) -> Pieces | None:
+        if self.lowercases:
+            return self
+        rules = self._rules | {"lowercase": True, "strip_accents": self.strips_accents}
+        return replace(self, normalizers=[*self.normalizers[:-1], rules])
+
     def model_json(self, ids: dict[str, int], unknown: str | None) -> dict[str, Any]:
         return {
             "type": "WordPiece",

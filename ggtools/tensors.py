@@ -191,6 +191,8 @@ class RowSelection(Tensor):
         return np.asarray(self.base.rows_in(whole)[self._base_rows(0, self.rows)])
 
     def read(self, start: int, stop: int) -> Rows:
+        if isinstance(self.base, Transposed) and (self.period, len(self.order)) == (2, 1):
+            return self.base.read(2 * start, 2 * stop, parity=int(self.order[0]))
         wanted = self._base_rows(start, stop)
         first = int(wanted.min())
         end = int(wanted.max()) + 1
@@ -303,12 +305,13 @@ class Transposed(Tensor):
         super().__init__((*outer, width, height), dtype, base.origin)
         self.base = base
 
-    def read(self, start: int, stop: int) -> Rows:
+    def read(self, start: int, stop: int, parity: int | None = None) -> Rows:
+        """With a `parity`, only the even or the odd rows of a range of whole pairs."""
         height = self.shape[-2]
         pieces = []
         for index in range(start // height, -(-stop // height)):
             wanted = slice(max(start - index * height, 0), stop - index * height)
-            pieces.append(transpose(_RECENT.matrix(self.base, index)[:, wanted]))
+            pieces.append(transpose(_RECENT.matrix(self.base, index)[:, wanted], parity))
         return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces)).view(np.uint8)
 
 

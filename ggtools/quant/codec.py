@@ -220,14 +220,20 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
     raise BadValuesError(f"holds the value {peak:.6g}, too large for {target}; {wider} can hold it")
 
 
-def transpose(matrix: np.ndarray) -> np.ndarray:
-    """A contiguous transpose. NumPy's own is several times slower at strides of a power of two."""
+def transpose(matrix: np.ndarray, parity: int | None = None) -> np.ndarray:
+    """A contiguous transpose. NumPy's own is several times slower at strides of a power of two.
+
+    With a `parity`, only of the even columns (0) or of the odd ones (1).
+    """
     (height, width), (stride, size) = matrix.shape, matrix.strides
-    if size != matrix.itemsize or size not in (2, 4) or height < LANES or width * size < 4 * LANES:
-        return np.ascontiguousarray(matrix.T)
-    out = aligned_rows(width, size * height).view(matrix.dtype)
+    step = 1 if parity is None else 2
+    is_large = height >= LANES and width * size >= 4 * LANES
+    if size != matrix.itemsize or size == 1 or size * step > 4 or not is_large:
+        return np.ascontiguousarray(matrix[:, parity::step].T)
+    out = aligned_rows(width // step, size * height).view(matrix.dtype)
+    half = -1 if parity is None else parity
     run = kernel("floats", "build_transpose")
-    run(matrix.ctypes.data, stride, height, width, size, address_of(out))
+    run(matrix.ctypes.data, stride, height, width // step, size * step, half, address_of(out))
     return out
 
 

@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import arrays
 
 from ggtools.dtypes import BF16, F16, F32, GGUF_DTYPES
 from ggtools.errors import GGToolsError
-from ggtools.quant.codec import Guidance, decode, encode
+from ggtools.quant.codec import Guidance, decode, encode, transpose
 from ggtools.quant.layouts import LAYOUTS
 from tests.support.oracles import dequantize
 
@@ -192,3 +192,12 @@ def test_kernels_compile_once_and_survive_a_damaged_or_unusable_cache(tmp_path):
     stored.write_bytes(stored.read_bytes()[:-9])
     assert encode_in_new_process(**cache) == [data, "True"]
     assert encode_in_new_process(GGTOOLS_CACHE=str(stored / "not a folder")) == [data, "True"]
+
+
+@pytest.mark.parametrize("item", ["u1", "u2", "u4"])
+@pytest.mark.parametrize("shape", [(3, 6), (16, 32), (70, 138)])
+@pytest.mark.parametrize("parity", [None, 0, 1])
+def test_a_transpose_of_all_or_of_alternate_columns_is_numpys(item, shape, parity):
+    matrix = np.random.default_rng(0).integers(60000, size=shape).astype(item)
+    expected = matrix.T if parity is None else matrix.T[parity::2]
+    np.testing.assert_array_equal(transpose(matrix, parity), expected)

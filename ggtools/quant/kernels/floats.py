@@ -99,19 +99,28 @@ def build_cast() -> Kernel:
 
 
 def build_transpose() -> Kernel:
-    def transpose(source: int, stride: int, height: int, width: int, size: int, out: int) -> int:
-        """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours."""
+    def transpose(
+        source: int, stride: int, height: int, width: int, size: int, half: int, out: int
+    ) -> int:
+        """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours.
+
+        With `half` 0 or 1, only that half of each 4-byte item is kept.
+        """
         words = stack(LANES, ints(0))
         tile_width = 4 * LANES // size
+        out_size = size if half < 0 else 2
         for band in range(0, height, _BAND):
             for across in range(0, width * size, 4 * LANES):
                 left = min(across // size, width - tile_width)
                 for down in range(band, min(band + _BAND, height), LANES):
                     top = min(down, height - LANES)
                     load_columns(words, source + top * stride + size * left, stride, LANES - 1)
-                    corner = out + size * (left * height + top)
+                    corner = out + out_size * (left * height + top)
                     for i in range(LANES):
-                        if size == 4:
+                        if half >= 0:
+                            kept = words[i] >> 16 if half else words[i]
+                            store_halves(corner + 2 * i * height, kept)
+                        elif size == 4:
                             store_words(corner + 4 * i * height, words[i])
                         else:
                             store_halves(corner + 4 * i * height, words[i])

@@ -30,8 +30,10 @@ if __name__ == "__main__":
             "--verify",
         ]
         print("ggtools", *arguments, flush=True)
-        sys.exit(
-            subprocess.run(
-                [PYTHON, "-m", "ggtools", *arguments], cwd=folder, check=False
-            ).returncode
-        )
+        command = [PYTHON, "-m", "ggtools", *arguments]
+        if status := subprocess.run(command, cwd=folder, check=False).returncode:
+            sys.exit(status)
+    print(
+        "\nThe sample's weights are random, so no token is much likelier than the next, and the\n"
+        "top token often changes. A trained model keeps it about nine times in ten at q4_k."
+    )

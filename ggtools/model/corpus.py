@@ -14,6 +14,7 @@ _CALIBRATION_RECORDS = 2000
 _PASSAGE_CHARACTERS = 20_000
 _DATASET_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _FORM = "each line must be a JSON object with `messages`, `conversations` or `text`"
 
 
@@ -34,15 +35,26 @@ def _message(turn: object) -> dict[str, Any]:
             texts = (part.get("text") if isinstance(part, dict) else part for part in content)
             content = "".join(text for text in texts if isinstance(text, str))
         if isinstance(role, str) and isinstance(content, str):
-            role = _SHAREGPT_ROLES.get(role.lower(), role.lower())
+            role = role.strip().lower()
+            role = _SHAREGPT_ROLES.get(role, role)
             return turn | {"role": role, "content": content}
     raise GGToolsError("a turn needs `role` and `content`, or `from` and `value`, as text")
+
+
+def _chat_text(messages: list[dict[str, Any]], tokenizer: Encoder | None) -> str:
+    """Many templates pass over a speaker whom they do not know."""
+    text = render_chat(messages, tokenizer)
+    for message in messages:
+        if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+            role = message["role"][:40]
+            raise GGToolsError(f"the model's chat template leaves out the role {role!r}")
+    return text
 
 
 def _record_text(record: dict[str, Any], tokenizer: Encoder | None) -> str:
     turns = record.get("messages") or record.get("conversations")
     if isinstance(turns, list):
-        return render_chat([_message(turn) for turn in turns], tokenizer)
+        return _chat_text([_message(turn) for turn in turns], tokenizer)
     if isinstance(text := record.get("text"), str):
         return text + "\n\n"
     raise GGToolsError(_FORM)

@@ -68,3 +68,20 @@ def test_another_kind_of_line_is_refused(out, tmp_path, line, words):
     assert_refused(result, words)
     assert "line 2" in result.err
     assert not out.exists()
+
+
+def test_a_role_that_the_template_would_drop_is_refused(sample, out, tmp_path):
+    template = (
+        "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+    )
+    (sample / "chat_template.jinja").write_text(template)
+    ggtools.convert(sample, out)
+
+    def verified(role):
+        chat = [{"role": role, "content": LINES[0]}, {"role": "assistant", "content": LINES[1]}]
+        return cli(
+            "verify", sample, out, "--text", dataset(tmp_path / "a.jsonl", [{"messages": chat}])
+        )
+
+    assert verified(" User ").out == verified("user").out
+    assert_refused(verified("user."), "leaves out the role 'user.'")

@@ -234,6 +234,14 @@ class Decoder:
             chain(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, layer)),
         ]
 
+    def sandwiched_branches(self, name: str, layer: int, *norms: str) -> list[Part]:
+        """`norms` come before and after the mixer, and before and after the feed-forward layer."""
+        first, second, third, fourth = (self.norm(f"{name}.{norm}") for norm in norms)
+        return [
+            chain(first, self.mixer(name, layer), second),
+            chain(third, self.feed_forward(name, layer), fourth),
+        ]
+
     def post_normed_branches(self, name: str, layer: int) -> list[Part]:
         """With a norm after each branch, and none before."""
         return [

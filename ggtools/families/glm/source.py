@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggtools.families.common.source import Decoder
 from ggtools.families.common.source_parts import RoutedDecoder
 from ggtools.model.attention import Attention
-from ggtools.model.parts import Part, chain
+from ggtools.model.parts import Part
 
 
 class Glm4(Decoder):
@@ -17,18 +17,9 @@ class Glm4(Decoder):
         return self.fused_dense(f"{name}.mlp.gate_up_proj", f"{name}.mlp.down_proj", size)
 
     def branches(self, name: str, layer: int) -> list[Part]:
-        return [
-            chain(
-                self.norm(f"{name}.input_layernorm"),
-                self.mixer(name, layer),
-                self.norm(f"{name}.post_self_attn_layernorm"),
-            ),
-            chain(
-                self.norm(f"{name}.post_attention_layernorm"),
-                self.feed_forward(name, layer),
-                self.norm(f"{name}.post_mlp_layernorm"),
-            ),
-        ]
+        around_mixer = "input_layernorm", "post_self_attn_layernorm"
+        around_feed_forward = "post_attention_layernorm", "post_mlp_layernorm"
+        return self.sandwiched_branches(name, layer, *around_mixer, *around_feed_forward)
 
 
 class Glm4Moe(RoutedDecoder):

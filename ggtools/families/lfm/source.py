@@ -7,7 +7,7 @@ from ggtools.families.common.source_parts import times
 from ggtools.families.lfm.config import CONVOLUTION, Lfm2MoeConfig, LfmConfig
 from ggtools.model.attention import Attention
 from ggtools.model.convolution import ShortConvolution
-from ggtools.model.parts import Linear, Norm, Part, chain
+from ggtools.model.parts import Linear, Part, chain
 
 
 class _Lfm(Decoder):
@@ -30,21 +30,10 @@ class _Lfm(Decoder):
     def feed_forward(self, name: str, layer: int) -> Part:
         return self.dense(f"{name}.feed_forward", self.config.intermediate_size)
 
-    def closing_norm(self, name: str) -> Norm | None:
-        return None
-
     def branches(self, name: str, layer: int) -> list[Part]:
         return [
-            chain(
-                self.norm(f"{name}.operator_norm"),
-                self.mixer(name, layer),
-                self.closing_norm(f"{name}.post_operator_norm"),
-            ),
-            chain(
-                self.norm(f"{name}.ffn_norm"),
-                self.feed_forward(name, layer),
-                self.closing_norm(f"{name}.post_ffn_norm"),
-            ),
+            chain(self.norm(f"{name}.operator_norm"), self.mixer(name, layer)),
+            chain(self.norm(f"{name}.ffn_norm"), self.feed_forward(name, layer)),
         ]
 
 
@@ -91,5 +80,8 @@ class Lfm3(_Lfm):
         gate = self.linear(f"{name}.gate_proj", attention.head_count, self.hidden_size)
         return replace(attention, gate=gate)
 
-    def closing_norm(self, name: str) -> Norm | None:
-        return self.norm(name) if self.config.flag("use_sandwich_norm") else None
+    def branches(self, name: str, layer: int) -> list[Part]:
+        if not self.config.flag("use_sandwich_norm"):
+            return super().branches(name, layer)
+        norms = "operator_norm", "post_operator_norm", "ffn_norm", "post_ffn_norm"
+        return self.sandwiched_branches(name, layer, *norms)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggtools.families.common.source import Decoder
 from ggtools.model.attention import Attention
 from ggtools.model.network import LanguageHead, TokenInputs
-from ggtools.model.parts import Norm, Part, chain
+from ggtools.model.parts import Norm, Part
 from ggtools.model.run import Weight
 from ggtools.tensors import InMemory
 
@@ -28,22 +28,15 @@ class MuseGlimmer(Decoder):
             gate=self.linear(f"{name}.gate_proj", height, self.hidden_size),
         )
 
-    def _closing_norm(self, name: str) -> Norm:
-        return replace(self.norm(name), norm_epsilon=self.config.real("post_norm_eps"))
+    def norm(self, name: str, size: int = 0) -> Norm:
+        norm = super().norm(name, size)
+        closes = ".post_" in name
+        return replace(norm, norm_epsilon=self.config.real("post_norm_eps")) if closes else norm
 
     def branches(self, name: str, layer: int) -> list[Part]:
-        return [
-            chain(
-                self.norm(f"{name}.input_layernorm"),
-                self.mixer(name, layer),
-                self._closing_norm(f"{name}.post_attention_layernorm"),
-            ),
-            chain(
-                self.norm(f"{name}.pre_feedforward_layernorm"),
-                self.feed_forward(name, layer),
-                self._closing_norm(f"{name}.post_feedforward_layernorm"),
-            ),
-        ]
+        around_mixer = "input_layernorm", "post_attention_layernorm"
+        around_feed_forward = "pre_feedforward_layernorm", "post_feedforward_layernorm"
+        return self.sandwiched_branches(name, layer, *around_mixer, *around_feed_forward)
 
     def inputs(self) -> TokenInputs:
         return replace(super().inputs(), input_norm=Norm(self.hidden_size, self.config.epsilon))

@@ -14,6 +14,7 @@ from tests.benchmark import (
     calibration,
     embedders,
     low_bits,
+    plot,
     quality,
     release,
     scale,
@@ -36,6 +37,7 @@ SECTIONS = {
         vision.vision,
         embedders.embedders,
         release.release,
+        release.check,
         tools.tools,
         adapters.adapters,
         scale.families,
@@ -51,6 +53,7 @@ SECTIONS = {
         calibration.generation,
         low_bits.low_bit_speed,
         low_bits.low_bit_quality,
+        plot.plot,
     )
 }
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -71,11 +74,6 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="For llama-imatrix: 16,384 tokens or more.",
 )
 @click.option("--evaluation-text", required=True, type=_FILE, help="WikiText-2's test split.")
-@click.option(
-    "--patience",
-    type=float,
-    help="In the table of mixes, stop the peer once it has taken this many times as long.",
-)
 def main(sections, work, **options):
     """Print Markdown tables, for the sections named or for all. Runs on Linux."""
     compileall.compile_dir(ROOT / "ggtools", quiet=1)  # As installing does.

@@ -67,7 +67,6 @@ def calibration_quality(bench):
         *("WikiText-2", "over the peer's", "C and C++", "over the peer's"),
     )
     cases = [(LARGE, mix) for mix in _MIXES] + [("SmolLM2-360M", "q4_k_m"), ("GPT-2", "q4_k_m")]
-    points = {}
     for model, mix in cases:
         files = _files(bench, model, mix)
         for method, file in files.items():
@@ -77,43 +76,9 @@ def calibration_quality(bench):
                 kl, peer = (bench.kl(model, each, text) for each in (file, files["peer"]))
                 cells += [show(kl), "" if method == "peer" else f"{kl[0] / peer[0]:.2f}"]
             row(model, f"`{mix}`", method, f"{megabytes:,.1f} MB", *cells)
-            if model == LARGE:
-                points.setdefault(method, []).append((megabytes, *bench.kl(model, file)))
-    plot(points, bench.work / "calibration.png")
 
 
 def generation(bench):
     table(f"Generation by {LARGE} as q4_k_m in llama.cpp", "file", "tokens a second")
     for method, file in _files(bench, LARGE, "q4_k_m").items():
         row(method, generation_speed(bench, file))
-
-
-def plot(points, path):
-    from matplotlib.figure import Figure
-
-    labels = {
-        "peer": "llama-imatrix + llama-quantize",
-        "quick": "ggtools, default",
-        "best": "ggtools, best",
-    }
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for method, series in points.items():
-        axes.errorbar(
-            *zip(*series, strict=True),
-            fmt="s--" if method == "peer" else "o-",
-            capsize=3,
-            label=labels[method],
-        )
-    ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
-    axes.set(
-        xlabel="file size (MB)",
-        ylabel="KL divergence on WikiText-2",
-        yscale="log",
-        title=f"{LARGE} as q2_k, q3_k_m and q4_k_m",
-    )
-    axes.set_yticks(ticks, map(str, ticks))
-    axes.minorticks_off()
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=110)

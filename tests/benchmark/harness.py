@@ -34,19 +34,15 @@ USUAL_MIXES = [
 
 # A small parent, because a child's peak memory starts from its parent's.
 _LAUNCHER = """
-import json, resource, subprocess, sys, threading, time
-patience, memory, command = json.loads(sys.argv[1])
+import json, resource, subprocess, sys, time
+memory, command = json.loads(sys.argv[1])
 if memory:
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
 began = time.perf_counter()
-child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-timer = threading.Timer(patience or 1e6, child.kill)
-timer.start()
-status, seconds = child.wait(), time.perf_counter() - began
-timer.cancel()
-stopped = bool(patience) and seconds >= patience
-print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024, stopped]))
-sys.exit(0 if stopped else status)
+status = subprocess.call(command, stdout=subprocess.DEVNULL)
+seconds = time.perf_counter() - began
+print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024]))
+sys.exit(status)
 """
 _FLOOR = """
 import sys
@@ -63,23 +59,19 @@ with open(sys.argv[1], "rb", 0) as source, open(sys.argv[2], "wb", 0) as out:
 class Timing:
     seconds: float
     peak: int = 0
-    stopped: bool = False
-    """The peer was stopped before it finished, so `seconds` is a lower bound."""
 
     def __add__(self, other):
-        return Timing(
-            self.seconds + other.seconds, max(self.peak, other.peak), self.stopped or other.stopped
-        )
+        return Timing(self.seconds + other.seconds, max(self.peak, other.peak))
 
     def __str__(self):
-        return f"{'> ' * self.stopped}{self.seconds:.{2 if self.seconds < 10 else 1}f} s"
+        return f"{self.seconds:.{2 if self.seconds < 10 else 1}f} s"
 
     @property
     def memory(self):
         return f"{self.peak / 1e6:,.0f} MB"
 
     def against(self, peer):
-        return f"{'> ' * peer.stopped}{peer.seconds / self.seconds:.1f}"
+        return f"{peer.seconds / self.seconds:.1f}"
 
 
 def row(*cells):
@@ -97,8 +89,8 @@ def ggtools_command(*arguments):
 
 
 class Bench:
-    def __init__(self, work, calibration_text, evaluation_text, patience):
-        self.work, self.patience = work, patience
+    def __init__(self, work, calibration_text, evaluation_text):
+        self.work = work
         self.calibration_text, self.evaluation_text = calibration_text, evaluation_text
         self.scratch = work / "scratch"
         self.out = self.scratch / "out.gguf"
@@ -108,9 +100,9 @@ class Bench:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
 
-    def time(self, command, repeats=1, patience=None, memory=None, environment=None):
+    def time(self, command, repeats=1, memory=None, environment=None):
         """The median run. Each starts with an empty scratch folder; the last one's output stays."""
-        runs, job = [], json.dumps([patience, memory, list(map(str, command))])
+        runs, job = [], json.dumps([memory, list(map(str, command))])
         for _ in range(repeats):
             self.clear()
             done = subprocess.run(
@@ -124,7 +116,7 @@ class Bench:
             assert done.returncode == 0, done.stderr[-2000:]
             runs.append(Timing(*json.loads(done.stdout)))
         middle = statistics.median_low(run.seconds for run in runs)
-        return Timing(middle, max(run.peak for run in runs), runs[0].stopped)
+        return Timing(middle, max(run.peak for run in runs))
 
     def convert(self, source, *options, repeats=3, threads=THREADS, **more):
         return self.time(

@@ -7,7 +7,7 @@ from tests.benchmark.quality import ours, show
 from tests.benchmark.speed import warm_up
 
 _MIXES = {"GPT-2": LOW_BIT_MIXES, LARGE: ("iq3_m", "iq2_m", "iq2_xxs")}
-_BEST = ("iq3_m", "iq2_m")
+BEST_MIXES = ("iq3_m", "iq2_m")
 
 
 def low_bit_speed(bench):
@@ -33,6 +33,15 @@ def low_bit_speed(bench):
             row(f"`{mix}`", guided, guided.memory, peer, guided.against(peer), default)
 
 
+def best_within(bench, model, mix):
+    """In no more bytes than the peer's file."""
+    size = bench.their_quant(model, mix, 32).stat().st_size
+    return bench.keep(
+        f"{model}-{mix}-size.gguf",
+        lambda: ggtools.convert(bench.folder(model), bench.out, size=size, force=True),
+    )
+
+
 def _files(bench, model, mix):
     theirs = bench.their_quant(model, mix, 32)
     files = {
@@ -40,12 +49,8 @@ def _files(bench, model, mix):
         "same imatrix": ours(bench, model, mix, imatrix=bench.imatrix(model, 32)),
         "default": ours(bench, model, mix, "quick"),
     }
-    if mix in _BEST:
-        size = theirs.stat().st_size
-        files["`best`, by `--size`"] = bench.keep(
-            f"{model}-{mix}-size.gguf",
-            lambda: ggtools.convert(bench.folder(model), bench.out, size=size, force=True),
-        )
+    if mix in BEST_MIXES:
+        files["`best`, by `--size`"] = best_within(bench, model, mix)
     return files
 
 

@@ -6,6 +6,7 @@ import ggtools
 from ggtools.ops.release import LADDER
 from ggtools.publishing import importance, quality
 from tests.benchmark.harness import KL_CHUNKS, LARGE, THREADS, ggtools_command, row, table
+from tests.benchmark.quality import ours
 from tests.support import oracles
 from tests.support.places import MINI
 
@@ -41,7 +42,7 @@ def release(bench, model=LARGE):
     bench.lossless(model)  # Brings torch into the page cache, if it must convert.
     bench.floor(source / "model.safetensors", 0)
     command = ggtools_command("release", source, bench.scratch / "release", "--threads", THREADS)
-    ours = bench.time(command, repeats=3)
+    timing = bench.time(command, repeats=3)
 
     folder = bench.work / "their-release"
     folder.mkdir(exist_ok=True)
@@ -58,12 +59,12 @@ def release(bench, model=LARGE):
         *("in all", "peak memory", "times as long"),
     )
     same = importance.TOKENS, quality.TOKENS
-    row("`ggtools release`", *same, "", "", "", "", ours, ours.memory, 1)
+    row("`ggtools release`", *same, "", "", "", "", timing, timing.memory, 1)
 
     def peers(label, tokens, calibrating, measuring):
         total = converting + calibrating + quantizing + measuring
         steps = converting, calibrating, quantizing, measuring
-        row(label, *(f"{n:,}" for n in tokens), *steps, total, total.memory, ours.against(total))
+        row(label, *(f"{n:,}" for n in tokens), *steps, total, total.memory, timing.against(total))
 
     peers("llama.cpp, on as many tokens", same, calibrating, measuring)
     peers(
@@ -73,3 +74,13 @@ def release(bench, model=LARGE):
         _their_measuring(bench, model, folder, KL_CHUNKS, _CHUNK),
     )
     shutil.rmtree(folder)
+
+
+def check(bench):
+    file = ours(bench, LARGE, "q4_k_m", "quick")
+    table(f"Looking into {LARGE} as q4_k_m", "", "command", "peak memory", "API")
+    for name in ("check", "dump"):
+        call = getattr(ggtools, name)
+        call(file)  # Compiles.
+        timing = bench.time(ggtools_command(name, file), repeats=5)
+        row(f"`{name}`", timing, timing.memory, bench.api(lambda call=call: call(file)))

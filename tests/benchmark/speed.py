@@ -111,12 +111,7 @@ def mixes(bench):
             floor = [] if importance else [bench.floor(weights, bench.out.stat().st_size)]
             routes = [direct[mix]] if mix in direct else []
             if "f16" not in mix:
-                patience = bench.patience and max(
-                    bench.patience * ours.seconds - first_step.seconds, 10
-                )
-                routes.append(
-                    first_step + bench.quantize(lossless, mix, importance, patience=patience)
-                )
+                routes.append(first_step + bench.quantize(lossless, mix, importance))
             peer = min(routes, key=lambda timing: timing.seconds)
             cells += [ours, *floor, peer, ours.against(peer)]
         row(f"`{mix}`", *cells, *[""] * (7 - len(cells)))

@@ -7,7 +7,7 @@ from typing import Any
 from ggtools.source.config import Config
 from ggtools.source.settings import Settings
 
-_CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_TYPES = ("openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 

@@ -1,12 +1,13 @@
 """`--text` as a dataset of chats or of texts."""
 
+import hashlib
 import json
 
 import pytest
 
 import ggtools
 from tests.support import oracles
-from tests.support.files import assert_refused, cli
+from tests.support.files import assert_refused, cli, read_gguf
 from tests.support.places import MINI, ROOT
 
 LINES = [line for line in (ROOT / "LICENSE").read_text("utf-8").splitlines() if line]
@@ -28,7 +29,8 @@ FORMS = {
 
 def results(out, text):
     ggtools.convert(MINI, out, "q4_k", text=text, force=True)
-    return out.read_bytes(), ggtools.verify(MINI, out, text=text).kl
+    tensors = [data.tobytes() for data, _ in read_gguf(out)[1].values()]
+    return hashlib.sha256(b"".join(tensors)).hexdigest(), ggtools.verify(MINI, out, text=text).kl
 
 
 def dataset(path, records):

@@ -21,6 +21,7 @@ PANEL = 256
 _SMALL_BLOCK = 32
 _CODEBOOK_RUN = 8
 _HEAD_DAMPING = 0.1
+_SINK_DAMPING = 0.02
 
 
 def damping(tokens: int, columns: int) -> float:
@@ -171,11 +172,25 @@ def _correlations(inputs: Floats, costs: Floats, places: list[slice], threads: i
     return products
 
 
+def _add_sinks(products: Floats, sinks: Floats) -> None:
+    mean = sinks.mean(axis=0) * len(sinks) ** 0.5
+    for rows in _panels(len(mean), PANEL):
+        products[rows] += np.outer(mean[rows], mean)
+    diagonal = np.einsum("ii->i", products)  # A view.
+    diagonal += len(sinks) * sinks.var(axis=0) + _SINK_DAMPING * np.square(mean)
+
+
 class Feedback:
     """Encodes any weight that reads `inputs`. Its rows are independent of one another."""
 
-    def __init__(self, inputs: Floats, threads: int, extra: Floats | None = None) -> None:
-        """`extra` is a further cost on each column alone, relative to the mean of H's diagonal."""
+    def __init__(
+        self, inputs: Floats, threads: int, extra: Floats | None = None, sinks: Floats | None = None
+    ) -> None:
+        """`extra` is a further cost on each column alone, relative to the mean of H's diagonal.
+
+        `sinks` are a few more inputs that count for much and are nearly alike. Their mean is no
+        chance correlation, so it is hardly damped.
+        """
         tokens, columns = inputs.shape
         costs = _column_costs(inputs)
         self.panels = _panels(columns, PANEL)
@@ -186,6 +201,8 @@ class Feedback:
             diagonal += extra * costs.mean()
         self.gains = _correlations(inputs, costs, self.places, threads)
         np.fill_diagonal(self.gains, np.concatenate([diagonal[place] for place in self.places]))
+        if sinks is not None:
+            _add_sinks(self.gains, np.concatenate([sinks[:, p] for p in self.places], axis=1))
 
         self._alone = self._diagonal_panels()
         _factor(self.gains, PANEL, threads)  # H itself stays below the diagonal.

@@ -25,6 +25,7 @@ from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.activations import LARGE_BLOCK, SMALL_BLOCK, round_activations
 from ggtools.quant.codec import Floats, Guidance, decode, encode
+from ggtools.roles import layer_of
 from ggtools.tensors import Tensor
 
 _LOGITS_AT_ONCE = 1 << 25
@@ -48,6 +49,8 @@ class Sensitivity:
     """What it costs to round the inputs to 8 bits, by the size of the blocks that share a scale."""
     work: float = 0.0
     """How many of its weights a token is multiplied by."""
+    first_token: float | None = None
+    """How much an error in a sequence's first token costs, over one in all the others together."""
 
 
 class _RoundingErrors:
@@ -127,6 +130,7 @@ def measure_sensitivity(
 ) -> dict[str, Sensitivity]:
     found: dict[str, Sensitivity] = {}
     by_head: dict[str, Floats] = {}
+    by_position: dict[str, Floats] = {}
     rounding = _RoundingErrors()
 
     def add(name: str, columns: Floats) -> None:
@@ -134,7 +138,11 @@ def measure_sensitivity(
         entry.columns += columns / (2 * ids.size)
 
     def on_gradient(weight: Weight, x: Floats, g: Floats, to_inputs: Floats) -> None:
-        add(weight.name, np.vecdot(g, g) @ np.square(x))
+        squares = np.vecdot(g, g)
+        add(weight.name, squares @ np.square(x))
+        if weight.expert is None and layer_of(weight.name) is not None:
+            sums = squares.reshape(-1, ids.shape[1]).sum(axis=0)
+            by_position[weight.name] = by_position.get(weight.name, 0) + sums
         known = found[weight.name]
         known.work += len(x) * weight.tensor.count / ids.size
         for block, errors in rounding.of(x).items():
@@ -165,6 +173,9 @@ def measure_sensitivity(
         looked_up += np.square(g * model.inputs.embedding_scale).sum(axis=(0, 1))
     if not np.isfinite(looked_up).all():
         raise NotFiniteError("the model's predictions are not finite")
+    for name, sums in by_position.items():
+        if rest := sums[1:].sum():
+            found[name].first_token = float(sums[0] / rest)
     for name, covariance in by_head.items():
         found[name].heads = covariance
     add(model.embedding.name, looked_up)

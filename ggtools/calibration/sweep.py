@@ -14,6 +14,8 @@ from ggtools.quant.codec import Guidance, Sink, encode, naming
 from ggtools.tensors import Tensor
 
 _ROWS_AT_ONCE = 512
+_LEAST_SINK = 0.1
+"""Of the cost of all other tokens. Below it, a covariance of its own is not worth the time."""
 
 
 class Sweep:
@@ -65,8 +67,21 @@ class Sweep:
             jobs += [(name, matrix, (expert or 0) * matrix.rows, *rows) for rows in spans]
         for_each(encode_rows, jobs, self.threads)
 
-    def _with_feedback(self, seen: Seen) -> None:
-        if not (readers := [reader for reader in seen.readers if reader in self.pending]):
+    def _sink_weight(self, name: str, expert: int | None) -> float | None:
+        """Most heads rest on a sequence's first token, so its values reach every other token."""
+        known = self.sensitivities.get(name)
+        share = known.first_token if known and expert is None else None
+        return share if share and share > _LEAST_SINK else None
+
+    def _with_feedback(self, seen: Seen, length: int) -> None:
+        """`length` is that of the sequences."""
+        readers = [reader for reader in seen.readers if reader in self.pending]
+        weights = {reader: self._sink_weight(*reader) for reader in readers}
+        for reader, weight in weights.items():
+            if weight:
+                sinks = seen.rows[::length] * np.float32(weight * (length - 1)) ** 0.5
+                self._encode([reader], Feedback(seen.rows, self.threads, sinks=sinks))
+        if not (readers := [reader for reader in readers if not weights[reader]]):
             return
         # A tied embedding is also looked up, and errors there cannot offset one another.
         known = self.sensitivities.get(readers[0][0])
@@ -78,7 +93,7 @@ class Sweep:
     def run(self, model: TextNetwork, ids: np.ndarray, progress: Progress | None) -> None:
         for done, layer in enumerate(layer_inputs(model, ids, self.threads), 1):
             while layer:
-                self._with_feedback(layer.pop(0))
+                self._with_feedback(layer.pop(0), ids.shape[1])
             if progress:
                 progress("rounding with feedback", done, len(model.layers) + 1)
         # What is left: lookup tables, and experts that the text never reached.

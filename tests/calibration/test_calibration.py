@@ -280,3 +280,17 @@ def test_calibration_helps_a_real_model(out):
     assert [(report.file, report.ok) for report in ranked] == [
         (str(file), True) for file in reversed(files)
     ]
+
+
+def test_feedback_spares_the_first_token_where_that_counts_most():
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(2000, 256)).astype("f4")
+    sinks = (random.normal(size=256) + 0.05 * random.normal(size=(9, 256))).astype("f4")
+    weights = random.normal(size=(32, 256)).astype("f4")
+    dtype = DTYPES["Q2_K"]
+    plain, sparing = (
+        dequantize(Feedback(inputs, 1, sinks=given).encode(weights, dtype), dtype) - weights
+        for given in (None, 20 * sinks[1:])
+    )
+    assert np.square(sparing @ sinks[0]).sum() < 0.2 * np.square(plain @ sinks[0]).sum()
+    assert np.square(sparing).sum() < 1.15 * np.square(plain).sum()

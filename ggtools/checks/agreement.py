@@ -10,7 +10,7 @@ from ggtools.quant.codec import Floats
 
 @dataclass(frozen=True)
 class Agreement:
-    """Over `tokens` positions."""
+    """Over `tokens` positions. But for the largest difference, no sequence's first one counts."""
 
     tokens: int
     max_logit_difference: float
@@ -40,14 +40,16 @@ def log_softmax(logits: Floats) -> Floats:
 class Predictions:
     """The source's, at some positions. A target of -1 is unknown."""
 
-    def __init__(self, logits: Floats, targets: np.ndarray) -> None:
+    def __init__(self, logits: Floats, targets: np.ndarray, counted: np.ndarray) -> None:
         self.logits = logits
-        self.targets = targets
+        self.targets = np.where(counted, targets, -1)
+        self.counted = counted
         self.log_chances = log_softmax(logits)
         self.chances = np.exp(self.log_chances)
 
     def kl(self, log_chances: Floats) -> Floats:
-        return np.asarray(np.maximum(np.vecdot(self.chances, self.log_chances - log_chances), 0))
+        each = np.vecdot(self.chances, self.log_chances - log_chances)
+        return np.asarray(np.maximum(each[self.counted], 0))
 
     def loss(self, log_chances: Floats) -> float:
         known = np.flatnonzero(self.targets >= 0)
@@ -66,7 +68,7 @@ class Score:
         self._cpu_kl: list[Floats] = []
         self._largest_difference = 0.0
         self._deviations = self._loss = self._source_loss = 0.0
-        self._same = self._predicted = 0
+        self._tokens = self._same = self._predicted = 0
 
     def add(self, source: Predictions, logits: Floats, cpu_logits: Floats | None) -> None:
         log_chances = log_softmax(logits)
@@ -76,7 +78,9 @@ class Score:
         difference = abs(logits - source.logits).max()
         self._largest_difference = float(np.maximum(self._largest_difference, difference))
         self._deviations += float(source.logits.std(axis=1).sum())
-        self._same += int((logits.argmax(axis=1) == source.logits.argmax(axis=1)).sum())
+        self._tokens += len(logits)
+        same = logits.argmax(axis=1) == source.logits.argmax(axis=1)
+        self._same += int(same[source.counted].sum())
         self._loss += source.loss(log_chances)
         self._source_loss += source.loss(source.log_chances)
         self._predicted += int((source.targets >= 0).sum())
@@ -86,9 +90,9 @@ class Score:
         cpu_kl = np.concatenate(self._cpu_kl)
         predicted = max(self._predicted, 1)
         return Agreement(
-            tokens=len(kl),
+            tokens=self._tokens,
             max_logit_difference=self._largest_difference,
-            logit_deviation=self._deviations / len(kl),
+            logit_deviation=self._deviations / self._tokens,
             kl=float(kl.mean(dtype=float)),
             kl_error=_standard_error(kl),
             kl_99=float(np.quantile(kl, 0.99)),

@@ -41,7 +41,8 @@ class Contender:
 
     def verdict(self) -> tuple[Agreement, list[Finding]]:
         agreement = self.score.agreement(self.layer_errors)
-        findings = [] if math.isfinite(agreement.kl) else [Finding("the logits are not finite")]
+        is_finite = math.isfinite(agreement.kl + agreement.max_logit_difference)
+        findings = [] if is_finite else [Finding("the logits are not finite")]
         for layer, surprise in enumerate(self.layer_surprises):
             if not surprise <= _ARITHMETIC_NOISE:
                 message = (
@@ -56,6 +57,15 @@ def _layer_error(before: Floats, expected: Floats, got: Floats) -> float:
     error = np.linalg.norm(got - expected, axis=-1)
     size = np.linalg.norm(expected - before, axis=-1) + 1e-4 * np.linalg.norm(expected, axis=-1)
     return float(np.median(error / (size + 1e-30)))
+
+
+def _counted(length: int) -> np.ndarray:
+    """The positions that figures are taken over: not the first, unless it is alone.
+
+    Attention rests on it, so its state is huge and its prediction turns on the slightest error.
+    SmolLM2-1.7B as Q6_K has a KL divergence of 20 there, from any converter, and 0.02 elsewhere.
+    """
+    return np.arange(length) >= min(length - 1, 1)
 
 
 class _Batch:
@@ -119,12 +129,13 @@ class _Batch:
         count = self.ids.size
         width = self.state.shape[-1]
         targets = np.pad(self.ids[:, 1:], ((0, 0), (0, 1)), constant_values=-1).ravel()
+        counted = np.tile(_counted(self.ids.shape[1]), len(self.ids))
         step = max(_LOGITS_AT_ONCE // self.source.head.output.weight.tensor.rows, 64)
         for start in range(0, count, step):
             tokens = np.arange(start, min(start + step, count))
             states = self.state.reshape(-1, width)[tokens]
             logits = self.source.logits(states, self.source_run.of_tokens(tokens))
-            expected = Predictions(logits, targets[tokens])
+            expected = Predictions(logits, targets[tokens], counted[tokens])
             for file, run, state in zip(self.files, self.runs, self.states, strict=True):
                 both = np.concatenate([tokens, tokens + count]) if run.on_cpu else tokens
                 logits = file.model.logits(state.reshape(-1, width)[both], run.of_tokens(both))

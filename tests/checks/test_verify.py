@@ -235,6 +235,15 @@ def test_several_files_are_ranked_and_plotted(out):
     assert "perplexity" in cli("verify", MINI, *files).out
 
 
+def test_a_sequences_first_prediction_is_in_no_figure_unless_it_is_alone(out):
+    ggtools.convert(MINI, out, "q2_k")
+    one, two, three = (ggtools.verify(MINI, out, tokens=n).agreement for n in (1, 2, 3))
+    assert (one.tokens, two.tokens) == (1, 2)
+    assert one.kl > 0 and two.kl != one.kl
+    assert (two.kl_error, two.cpu_kl_error, two.kl_99) == (0, 0, two.kl)
+    assert three.kl_error > 0
+
+
 def test_llama_cpps_own_conversion_of_a_real_model_passes_and_exports(out):
     folder = oracles.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     files = [

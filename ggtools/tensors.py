@@ -196,11 +196,12 @@ class RowSelection(Tensor):
         wanted = self._base_rows(start, stop)
         first = int(wanted.min())
         end = int(wanted.max()) + 1
-        if end - first > len(wanted):
-            jumps = np.flatnonzero(np.diff(wanted) != 1) + 1
-            if len(jumps) * _LONG_RUN < len(wanted):
-                runs = np.split(wanted, jumps)
-                return np.concatenate([self.base.read(int(r[0]), int(r[-1]) + 1) for r in runs])
+        jumps = np.flatnonzero(np.diff(wanted) != 1) + 1
+        if not len(jumps):
+            return self.base.read(first, end)
+        if end - first > len(wanted) and len(jumps) * _LONG_RUN < len(wanted):
+            runs = np.split(wanted, jumps)
+            return np.concatenate([self.base.read(int(r[0]), int(r[-1]) + 1) for r in runs])
         rows: Rows = self.base.read(first, end)[wanted - first]
         return rows
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ggtools.dtypes import BF16, F16, F32, F64, FLOATS, MXFP4, NVFP4, DType
 from ggtools.errors import GGToolsError
+from ggtools.quant import fp8
 from ggtools.quant.layouts import CODEBOOK_LAYOUTS, LANES, LAYOUTS, READABLE_LAYOUTS
 
 Rows: TypeAlias = NDArray[np.uint8]
@@ -36,13 +37,6 @@ _NUMPY_TYPES = {
     "U16": "<u2",
     "U32": "<u4",
     "U64": "<u8",
-}
-_FP8_TYPES = {
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
 
 
@@ -129,10 +123,8 @@ def decode(rows: Rows, dtype: DType, grid: Floats | None = None) -> Floats:
     if dtype.name in _NUMPY_TYPES:
         with np.errstate(over="ignore"):
             return rows.view(_NUMPY_TYPES[dtype.name]).astype(np.float32)
-    if dtype.name in _FP8_TYPES:
-        import ml_dtypes
-
-        return np.asarray(rows.view(getattr(ml_dtypes, _FP8_TYPES[dtype.name])), np.float32)
+    if dtype.name in fp8.TYPES:
+        return fp8.values_of(dtype.name).take(rows)
     return _decode_with_gguf(rows, dtype)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from ggtools.dtypes import DType
+from ggtools.dtypes import DTYPES, DType
 from ggtools.quant.codec import Floats, Rows, decode, kernel
 from ggtools.quant.layouts import LANES, READABLE_LAYOUTS, Layout
 
@@ -84,10 +84,8 @@ def _scales_without_layout(rows: Rows, dtype: DType) -> Floats:
     if dtype.name == "MXFP4":
         return np.asarray(np.ldexp(np.float32(1), blocks[..., 0].astype(np.int32) - 128))
     if dtype.name == "NVFP4":
-        import ml_dtypes
-
-        scales = blocks[..., :4].view(ml_dtypes.float8_e4m3fn).astype(np.float32) / 2
-        return np.asarray(scales).reshape(len(rows), -1)
+        scales = decode(blocks[..., :4].reshape(len(rows), -1), DTYPES["F8_E4M3"])
+        return scales / np.float32(2)
     return blocks[..., -2:].view(np.float16)[..., 0].astype(np.float32)
 
 

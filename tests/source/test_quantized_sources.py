@@ -6,12 +6,17 @@ import sys
 import types
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import ggtools
+from ggtools.dtypes import DTYPES
 from ggtools.families.loading import load_source
+from ggtools.quant import fp8
+from ggtools.quant.codec import decode
+from ggtools.quant.scaled import decode_scaled
 from ggtools.source.loading import open_folder
 from tests.support import oracles
 from tests.support.families import save_model
@@ -92,11 +97,15 @@ def test_fp8(llama, out, tile):
     )
 
 
+@pytest.mark.parametrize("kind", fp8.TYPES)
+def test_the_values_of_fp8_types_are_those_of_ml_dtypes(kind):
+    name = {"F8_E4M3": "F8_E4M3FN", "F8_E8M0": "F8_E8M0FNU"}.get(kind, kind)
+    codes = np.arange(256, dtype=np.uint8)[None]
+    expected = codes.view(getattr(ml_dtypes, name.lower().replace("f8", "float8"))).astype("f4")
+    np.testing.assert_array_equal(decode(codes, DTYPES[kind]), expected)
+
+
 def test_every_fp8_code_and_tiles_cut_by_the_edge():
-    import ml_dtypes
-
-    from ggtools.quant.scaled import decode_scaled
-
     codes = np.arange(256, dtype=np.uint8)[None, 1:]
     for kind, dtype in (("F8_E4M3", ml_dtypes.float8_e4m3fn), ("F8_E5M2", ml_dtypes.float8_e5m2)):
         for run in (160, 150):

@@ -6,19 +6,18 @@ is held in memory and any part can be computed by any worker.
 """
 
 import math
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import ClassVar, TypeAlias
-from weakref import WeakValueDictionary
+from typing import TypeAlias
 
 import numpy as np
 
 from ggtools.dtypes import F32, DType
 from ggtools.files import File
-from ggtools.quant.codec import Floats, Rows, decode, transpose
+from ggtools.quant.codec import Floats, Rows, decode
 from ggtools.quant.layouts import LANES
+from ggtools.transposing import Columns
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -298,7 +297,7 @@ def scaled(base: Tensor, factors: float | np.ndarray) -> Tensor:
 
 
 class Transposed(Tensor):
-    """The last two axes swapped. A row takes a whole matrix to make, so the latest are kept."""
+    """The last two axes swapped."""
 
     def __init__(self, base: Tensor) -> None:
         *outer, height, width = base.shape
@@ -309,67 +308,13 @@ class Transposed(Tensor):
     def read(self, start: int, stop: int, parity: int | None = None) -> Rows:
         """With a `parity`, only the even or the odd rows of a range of whole pairs."""
         height = self.shape[-2]
+        step = 1 if parity is None else 2
         pieces = []
         for index in range(start // height, -(-stop // height)):
-            wanted = slice(max(start - index * height, 0), stop - index * height)
-            pieces.append(transpose(_RECENT.matrix(self.base, index)[:, wanted], parity))
+            top = index * height
+            wanted = slice(max(start - top, 0) // step, (stop - top) // step)
+            pieces.append(Columns(self.base, index, parity).rows()[wanted])
         return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces)).view(np.uint8)
-
-
-class _Matrix:
-    """One of a tensor's matrices, read by the first thread that needs it."""
-
-    def __init__(self, tensor: Tensor, index: int) -> None:
-        self.tensor = tensor
-        self.rows = (index * tensor.shape[-2], (index + 1) * tensor.shape[-2])
-        self.item_size = F32.size if tensor.dtype.quantized else tensor.dtype.size
-        self.nbytes = tensor.shape[-2] * tensor.columns * self.item_size
-        self._items: np.ndarray | None = None
-        self._lock = threading.Lock()
-
-    def items(self) -> np.ndarray:
-        with self._lock:
-            if self._items is None:
-                read = self.tensor.values if self.tensor.dtype.quantized else self.tensor.read
-                self._items = read(*self.rows).view(f"u{self.item_size}")
-            return self._items
-
-
-class _RecentMatrices(threading.local):
-    """Each thread keeps its latest matrices, and shares any that another thread is keeping.
-
-    With one list for all, the threads at the head of the work would evict what the others need.
-    """
-
-    MOST_BYTES = 16 << 20
-    _shared: ClassVar[WeakValueDictionary[tuple[Tensor, int], _Matrix]] = WeakValueDictionary()
-    _lock = threading.Lock()
-
-    def __init__(self) -> None:
-        self.kept: list[_Matrix] = []
-
-    def matrix(self, tensor: Tensor, index: int) -> np.ndarray:
-        with self._lock:
-            found = self._shared.setdefault((tensor, index), _Matrix(tensor, index))
-        self.kept = [each for each in self.kept if each is not found]
-        # The two newest stay whatever their size: a weight may have three such parts.
-        while len(self.kept) > 2 and sum(each.nbytes for each in self.kept) > self.MOST_BYTES:
-            del self.kept[0]
-        self.kept.append(found)
-        return found.items()
-
-
-_RECENT = _RecentMatrices()
-
-
-def held_matrix(tensor: Tensor) -> np.ndarray:
-    """A matrix's items as unsigned integers, read once for views that take it apart by column."""
-    return _RECENT.matrix(tensor, 0)
-
-
-def release_matrices() -> None:
-    """Free what this thread keeps for transposed tensors."""
-    _RECENT.kept.clear()
 
 
 def transposed(base: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ from ggtools.errors import GGToolsError, file_errors
 from ggtools.files import LocalFile
 from ggtools.pipeline.tasks import Task
 from ggtools.quant.codec import Rows
-from ggtools.tensors import Transposed, release_matrices
+from ggtools.tensors import Transposed
+from ggtools.transposing import release_matrices
 
 ADVICE = "install the same ggtools on every worker"
 

@@ -212,8 +212,8 @@ def encode(rows: Rows, source: DType, target: DType, guidance: Guidance | None =
     raise BadValuesError(f"holds the value {peak:.6g}, too large for {target}; {wider} can hold it")
 
 
-def transpose(matrix: np.ndarray, parity: int | None = None) -> np.ndarray:
-    """A contiguous transpose. NumPy's own is several times slower at strides of a power of two.
+def transpose(matrix: np.ndarray, out: np.ndarray, parity: int | None = None) -> None:
+    """Into contiguous rows. NumPy's own way is several times slower at strides of a power of two.
 
     With a `parity`, only of the even columns (0) or of the odd ones (1).
     """
@@ -221,12 +221,12 @@ def transpose(matrix: np.ndarray, parity: int | None = None) -> np.ndarray:
     step = 1 if parity is None else 2
     is_large = height >= LANES and width * size >= 4 * LANES
     if size != matrix.itemsize or size == 1 or size * step > 4 or not is_large:
-        return np.ascontiguousarray(matrix[:, parity::step].T)
-    out = aligned_rows(width // step, size * height).view(matrix.dtype)
+        out[:] = matrix[:, parity::step].T
+        return
     half = -1 if parity is None else parity
+    target = out.ctypes.data, out.strides[0] // size
     run = kernel("floats", "build_transpose")
-    run(matrix.ctypes.data, stride, height, width // step, size * step, half, address_of(out))
-    return out
+    run(matrix.ctypes.data, stride, height, width // step, size * step, half, *target)
 
 
 def is_float(dtype: DType) -> bool:

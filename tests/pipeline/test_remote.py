@@ -249,7 +249,7 @@ def test_a_transposed_matrix_is_read_once(sample, out, monkeypatch, options):
     # As in a large model, a matrix takes many tasks and fills the cache.
     monkeypatch.setattr(execute, "_REMOTE_TASK_WEIGHTS", 1)
     monkeypatch.setattr(execute, "CHUNK_WEIGHTS", 1)
-    monkeypatch.setattr("ggtools.tensors._RecentMatrices.MOST_BYTES", 0)
+    monkeypatch.setattr("ggtools.transposing._Recent.MOST_BYTES", 0)
     ggtools.convert(sample, out, "q4_k", **options)
     assert out.read_bytes() == alone.read_bytes()
     assert sum(counts) < 1.3 * sum(path.stat().st_size for path in sample.iterdir())

@@ -200,4 +200,6 @@ def test_kernels_compile_once_and_survive_a_damaged_or_unusable_cache(tmp_path):
 def test_a_transpose_of_all_or_of_alternate_columns_is_numpys(item, shape, parity):
     matrix = np.random.default_rng(0).integers(60000, size=shape).astype(item)
     expected = matrix.T if parity is None else matrix.T[parity::2]
-    np.testing.assert_array_equal(transpose(matrix, parity), expected)
+    wider = np.zeros((len(expected), expected.shape[1] + 3), matrix.dtype)
+    transpose(matrix, wider[:, 1:-2], parity)
+    np.testing.assert_array_equal(wider, np.pad(expected, ((0, 0), (1, 2))))

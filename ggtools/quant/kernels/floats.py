@@ -100,11 +100,19 @@ def build_cast() -> Kernel:
 
 def build_transpose() -> Kernel:
     def transpose(
-        source: int, stride: int, height: int, width: int, size: int, half: int, out: int
+        source: int,
+        stride: int,
+        height: int,
+        width: int,
+        size: int,
+        half: int,
+        out: int,
+        pitch: int,
     ) -> int:
         """Items of 2 or 4 bytes, a tile or more. The last tiles overlap their neighbours.
 
         With `half` 0 or 1, only that half of each 4-byte item is kept.
+        The output's rows are `pitch` items apart.
         """
         words = stack(LANES, ints(0))
         tile_width = 4 * LANES // size
@@ -115,16 +123,16 @@ def build_transpose() -> Kernel:
                 for down in range(band, min(band + _BAND, height), LANES):
                     top = min(down, height - LANES)
                     load_columns(words, source + top * stride + size * left, stride, LANES - 1)
-                    corner = out + out_size * (left * height + top)
+                    corner = out + out_size * (left * pitch + top)
                     for i in range(LANES):
                         if half >= 0:
                             kept = words[i] >> 16 if half else words[i]
-                            store_halves(corner + 2 * i * height, kept)
+                            store_halves(corner + 2 * i * pitch, kept)
                         elif size == 4:
-                            store_words(corner + 4 * i * height, words[i])
+                            store_words(corner + 4 * i * pitch, words[i])
                         else:
-                            store_halves(corner + 4 * i * height, words[i])
-                            store_halves(corner + (4 * i + 2) * height, words[i] >> 16)
+                            store_halves(corner + 4 * i * pitch, words[i])
+                            store_halves(corner + (4 * i + 2) * pitch, words[i] >> 16)
         return 0
 
     return transpose

@@ -11,7 +11,8 @@ from ggtools.source.adapters.experts import Experts
 from ggtools.source.adapters.low_rank import Update
 from ggtools.source.adapters.peft_settings import rank_of, scale_of, targets_parameter
 from ggtools.source.settings import Settings
-from ggtools.tensors import Tensor, held_matrix, transposed
+from ggtools.tensors import Tensor, transposed
+from ggtools.transposing import Columns
 
 _VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?")
 
@@ -26,8 +27,8 @@ class _Dealt(Tensor):
     def read(self, start: int, stop: int) -> Rows:
         count, height, rank = self.shape
         expert, row = np.divmod(np.arange(start, stop), height)
-        items = held_matrix(self.base).reshape(height, rank, count)
-        return np.ascontiguousarray(items[row, :, expert]).view(np.uint8)
+        items = Columns(self.base).rows().reshape(rank, count, height)
+        return np.ascontiguousarray(items[:, expert, row].T).view(np.uint8)
 
 
 def _b_has_the_outputs(settings: Settings, is_transposed: bool) -> bool:

@@ -25,7 +25,7 @@ from ggtools.model.run import Run, Weight
 from ggtools.parallel import Progress, for_each
 from ggtools.quant.activations import LARGE_BLOCK, SMALL_BLOCK, round_activations
 from ggtools.quant.codec import Floats, Guidance, decode, encode
-from ggtools.roles import layer_of
+from ggtools.roles import layer_of, role_of
 from ggtools.tensors import Tensor
 
 _LOGITS_AT_ONCE = 1 << 25
@@ -34,6 +34,10 @@ _RUN_ROWS = 16
 _BATCH_TOKENS = 1024
 _BACKWARD_WORK = 3
 """Of a layer, in forward passes."""
+_SAMPLED_OUTPUTS = 128
+_MOST_COHERENCE = 4.0
+_AFTER_A_NORM = 2 / 3
+"""Feedback leaves so much less of an error there than elsewhere, as those inputs correlate more."""
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Sensitivity:
     """How many of its weights a token is multiplied by."""
     first_token: float | None = None
     """How much an error in a sequence's first token costs, over one in all the others together."""
+    coherence: float = 1.0
+    """How much more errors cost because a sequence's tokens share them, as a head's values do."""
 
 
 class _RoundingErrors:
@@ -67,6 +73,16 @@ class _RoundingErrors:
             self._by_block = {block: round_activations(x, block) - x for block in blocks}
             self._inputs = x
         return self._by_block
+
+
+def _costs_in_sequences(x: Floats, g: Floats, length: int) -> np.ndarray:
+    """Of an error in some outputs' weights: as a sequence feels it, and token by token."""
+    inputs = x.reshape(-1, length, x.shape[1])
+    sample = g[:, :: max(g.shape[1] // _SAMPLED_OUTPUTS, 1)]
+    by_weight = (
+        np.ascontiguousarray(sample.reshape(len(inputs), length, -1).swapaxes(1, 2)) @ inputs
+    )
+    return np.array([np.vdot(by_weight, by_weight), np.vecdot(sample, sample) @ np.vecdot(x, x)])
 
 
 def _last_gradient(model: Model, x: Floats, run: Tracing, random: np.random.Generator) -> Floats:
@@ -131,6 +147,7 @@ def measure_sensitivity(
     found: dict[str, Sensitivity] = {}
     by_head: dict[str, Floats] = {}
     by_position: dict[str, Floats] = {}
+    in_sequences: dict[str, np.ndarray] = {}
     rounding = _RoundingErrors()
 
     def add(name: str, columns: Floats) -> None:
@@ -143,6 +160,8 @@ def measure_sensitivity(
         if weight.expert is None and layer_of(weight.name) is not None:
             sums = squares.reshape(-1, ids.shape[1]).sum(axis=0)
             by_position[weight.name] = by_position.get(weight.name, 0) + sums
+            costs = _costs_in_sequences(x, g, ids.shape[1])
+            in_sequences[weight.name] = in_sequences.get(weight.name, 0) + costs
         known = found[weight.name]
         known.work += len(x) * weight.tensor.count / ids.size
         for block, errors in rounding.of(x).items():
@@ -176,6 +195,9 @@ def measure_sensitivity(
     for name, sums in by_position.items():
         if rest := sums[1:].sum():
             found[name].first_token = float(sums[0] / rest)
+    for name, (together, apart) in in_sequences.items():
+        if together > apart > 0:
+            found[name].coherence = min(float(together / apart), _MOST_COHERENCE)
     for name, covariance in by_head.items():
         found[name].heads = covariance
     add(model.embedding.name, looked_up)
@@ -190,17 +212,26 @@ def _sample_rows(tensor: Tensor) -> Floats:
     return np.concatenate([tensor.values(start, start + _RUN_ROWS) for start in starts])
 
 
+def _left_by_feedback(name: str, known: Sensitivity) -> float:
+    """Relative to a weight such as ffn_down. Experts see too few tokens to gain more."""
+    role = role_of(name)
+    is_head = known.work > 0 and role.group == "embeddings"
+    gains_more = is_head or (role.reads in ("mixer", "feed_forward") and role.kind != "attn_v")
+    across_rows = 1.0 if known.heads is None else HeadFeedback(known.heads).remaining
+    return across_rows * (_AFTER_A_NORM if gains_more else 1)
+
+
 def _measured_costs(
-    tensor: Tensor, types: Iterable[DType], known: Sensitivity
+    name: str, tensor: Tensor, types: Iterable[DType], known: Sensitivity
 ) -> dict[DType, float]:
     """From encoding a sample of the tensor's rows."""
     rows = _sample_rows(tensor)
     guidance = Guidance(known.columns)
     costs = {}
-    remaining = 1.0 if known.heads is None else HeadFeedback(known.heads).remaining
+    felt = known.coherence * _left_by_feedback(name, known)
     for dtype in types:
         errors = decode(encode(rows.view(np.uint8), F32, dtype, guidance), dtype) - rows
-        costs[dtype] = remaining * float(np.square(errors).mean(axis=0) @ known.columns)
+        costs[dtype] = felt * float(np.square(errors).mean(axis=0) @ known.columns)
         costs[dtype] += known.input_rounding.get(dtype.block, 0)
     return costs
 
@@ -215,7 +246,7 @@ def estimate_costs(
     costs: dict[str, dict[DType, float]] = {}
 
     def measure(name: str) -> None:
-        costs[name] = _measured_costs(tensors[name], sizes[name], sensitivities[name])
+        costs[name] = _measured_costs(name, tensors[name], sizes[name], sensitivities[name])
 
     for_each(measure, [n for n in sizes if n in sensitivities and len(sizes[n]) > 1], threads)
     # A tensor that gradients do not reach is taken to be as sensitive as the typical weight.

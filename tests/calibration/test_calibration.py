@@ -12,6 +12,7 @@ from ggtools.calibration import speed
 from ggtools.calibration.allocation import allocate, allocate_in_time
 from ggtools.calibration.feedback import Feedback
 from ggtools.calibration.gradients import Tracing, back
+from ggtools.calibration.sensitivity import _costs_in_sequences
 from ggtools.dtypes import DTYPES, F32
 from ggtools.files import LocalFile
 from ggtools.formats import imatrix
@@ -294,3 +295,18 @@ def test_feedback_spares_the_first_token_where_that_counts_most():
     )
     assert np.square(sparing @ sinks[0]).sum() < 0.2 * np.square(plain @ sinks[0]).sum()
     assert np.square(sparing).sum() < 1.15 * np.square(plain).sum()
+
+
+def test_an_error_that_a_sequences_tokens_share_costs_more():
+    random = np.random.default_rng(0)
+
+    def coherence(shared):
+        x, g = (
+            (random.normal(size=(8, 32, 64)) + shared * random.normal(size=(8, 1, 64))).astype("f4")
+            for _ in range(2)
+        )
+        together, apart = _costs_in_sequences(x.reshape(-1, 64), g.reshape(-1, 64), 32)
+        return together / apart
+
+    assert coherence(0) == pytest.approx(1, rel=0.1)
+    assert coherence(1) == pytest.approx(1 + 31 / 4, rel=0.25)  # Each pair correlates by 1/2 x 1/2.

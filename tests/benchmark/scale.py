@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import statistics
 
 import ggtools
 from ggtools.families.falcon.config import MULTIPLIERS
@@ -71,36 +72,45 @@ FAMILIES = {
 }
 
 
-class _Table:
-    """Rows that give each model's time for a weight as a multiple of the first row's."""
+class Ratios:
+    """Rows that give each model's time for a weight as a multiple of the first row's.
+
+    The machine's speed drifts, so the first model is timed again between the runs of each other.
+    """
 
     def __init__(self, bench, title):
         self.bench, self.first = bench, None
         table(title, "model", "weights", "time", "ns a weight", "against the first", "peak memory")
 
+    def _run(self, folder, **options):
+        arguments = "--quant", "q4_k_m", "--no-tokenizer"
+        timing = self.bench.convert(folder, *arguments, repeats=1, **options)
+        return timing, ggtools.open(self.bench.out).parameters
+
     def add(self, label, folder, **options):
+        """The first folder must stay as it is."""
+        self.first = self.first or folder
         os.sync()
-        timing = self.bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", **options)
-        count = ggtools.open(self.bench.out).parameters
-        self.first = self.first or timing.seconds / count
-        row(
-            label,
-            f"{count / 1e9:.2f} G",
-            timing,
-            f"{1e9 * timing.seconds / count:.2f}",
-            f"{timing.seconds / count / self.first:.2f}",
-            timing.memory,
+        _, count = self._run(folder, **options)  # Compiles.
+        pairs = [(self._run(self.first), self._run(folder, **options)[0]) for _ in range(5)]
+        ratio = statistics.median(
+            own.seconds / count / (first.seconds / weights) for (first, weights), own in pairs
         )
+        timing = sorted((own for _, own in pairs), key=lambda each: each.seconds)[len(pairs) // 2]
+        nanoseconds = f"{1e9 * timing.seconds / count:.2f}"
+        row(label, f"{count / 1e9:.2f} G", timing, nanoseconds, f"{ratio:.2f}", timing.memory)
+
+    @property
+    def free_folder(self):
+        (parent := self.bench.work / "synthetic").mkdir(exist_ok=True)
+        return parent / ("other" if self.first else "first")
 
 
 def families(bench):
-    warm_up(bench)
-    rows = _Table(bench, "Families and quantized sources to q4_k_m")
+    rows = Ratios(bench, "Families and quantized sources to q4_k_m")
     for label, (config, packing) in FAMILIES.items():
-        folder = synthetic.save(bench.work / "synthetic", _SIZES | config, packing)
-        bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", repeats=1)  # Compiles.
-        rows.add(label, folder)
-    shutil.rmtree(folder)
+        rows.add(label, synthetic.save(rows.free_folder, _SIZES | config, packing))
+    shutil.rmtree(rows.free_folder.parent)
 
 
 def _dense_25b():
@@ -110,10 +120,10 @@ def _dense_25b():
 def scale(bench):
     folder = bench.work / "synthetic"
     warm_up(bench, bench.folder(LARGE) / "model.safetensors")
-    rows = _Table(bench, "Scale")
-    rows.add(LARGE, bench.folder(LARGE), repeats=5)
+    rows = Ratios(bench, "Scale")
+    rows.add(LARGE, bench.folder(LARGE))
     synthetic.save(folder, _dense_25b() | {"num_hidden_layers": 4})
-    rows.add("dense-25b's shapes, 4 layers, under a 1 GB cap", folder, repeats=5, memory=10**9)
+    rows.add("dense-25b's shapes, 4 layers, under a 1 GB cap", folder, memory=10**9)
     synthetic.save(folder, synthetic.many_experts(66, 256), shard_size=33_950_000)
     model = ggtools.open(folder)
     rows.add(f"{len(model.tensors):,} tensors in {len(model.files)} shards", folder)

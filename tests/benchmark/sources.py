@@ -10,8 +10,7 @@ from ggtools.pipeline.execute import Workers, write
 from ggtools.pipeline.plan import Entry, lay_out_parts
 from ggtools.tensors import InMemory
 from tests.benchmark import synthetic
-from tests.benchmark.scale import _SIZES, _Table
-from tests.benchmark.speed import warm_up
+from tests.benchmark.scale import _SIZES, Ratios
 from tests.benchmark.synthetic import Repeating, codes, scales
 
 _DENSE = _SIZES | {"model_type": "llama", "num_hidden_layers": 8, "vocab_size": 8192}
@@ -111,10 +110,7 @@ def save(folder, config, settings, parts):
 
 
 def sources(bench):
-    warm_up(bench)
-    rows = _Table(bench, "Ways of saving, to q4_k_m")
+    rows = Ratios(bench, "Ways of saving, to q4_k_m")
     for label, source in SOURCES.items():
-        folder = save(bench.work / "synthetic", *source)
-        bench.convert(folder, "--quant", "q4_k_m", "--no-tokenizer", repeats=1)  # Compiles.
-        rows.add(label, folder)
-    shutil.rmtree(folder)
+        rows.add(label, save(rows.free_folder, *source))
+    shutil.rmtree(rows.free_folder.parent)

@@ -14,7 +14,12 @@ from ggtools.formats.header import Header, UnloadableError
 from ggtools.formats.projector import is_projector
 from ggtools.formats.tokens import PREFIX
 from ggtools.tensors import Stored
-from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer, knows_pre_tokenizer
+from ggtools.tokenizer.runtime import (
+    RuntimeTokenizer,
+    has_tokenizer,
+    knows_pre_tokenizer,
+    takes_pre_tokenizer,
+)
 
 if TYPE_CHECKING:
     from ggtools.model.pooling import TextNetwork
@@ -54,7 +59,7 @@ def build_unless_scaled(checkpoint: Checkpoint) -> "TextNetwork | None":
 
 def check_pre_tokenizer(header: Header) -> None:
     name = header.text(PREFIX + "pre", "")
-    if header.text(PREFIX + "model") == "gpt2" and not knows_pre_tokenizer(name):
+    if takes_pre_tokenizer(header) and not knows_pre_tokenizer(name):
         raise header.error(PREFIX + "pre", f"is {name!r}, a pre-tokenizer that it does not know")
 
 

@@ -28,6 +28,8 @@ from tests.vision.support import CASES as VISION_CASES
 
 # llama.cpp names kinds of tokenizer after families: "llama", "gpt2", "gemma4".
 ABOUT_TOKENIZERS = ("tokenizer/", "formats/tokens.py", "checks/token")
+# Ollama has rules of its own for some architectures, even ones that we do not convert.
+ABOUT_OLLAMA = ("formats/ollama/prompting.py", "formats/ollama/renderers.py")
 UNLIKE_THEIR_LINEAGE = ("idefics3", "llava", "kimi_k2", "kimi_k25", "glm4_moe_lite")
 
 
@@ -52,7 +54,7 @@ def test_no_shared_file_names_a_family():
     own = tuple(f"families/{lineage}/" for lineage in families.lineages())
     for path in (ROOT / "ggtools").rglob("*.py"):
         name = path.relative_to(ROOT / "ggtools").as_posix()
-        if not name.startswith((*own, *ABOUT_TOKENIZERS)):
+        if not name.startswith((*own, *ABOUT_TOKENIZERS, *ABOUT_OLLAMA)):
             assert not family_names_in(path.read_text("utf-8")), name
 
 

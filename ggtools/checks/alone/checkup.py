@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ggtools.checks.alone import chat, loader
+from ggtools.checks.alone.names import ENCODERS
 from ggtools.checks.alone.perplexity import check_perplexity
 from ggtools.checks.alone.report import Checkup, Examination
 from ggtools.checks.alone.values import check_values
@@ -36,7 +37,7 @@ def kind_of(file: Checkpoint) -> str:
         return kind
     if not file.tensors:
         return _VOCABULARY
-    pools = file.get(f"{architecture}.pooling_type") or "bert" in architecture
+    pools = file.get(f"{architecture}.pooling_type") or architecture in ENCODERS
     return _EMBEDDER if pools else LANGUAGE_MODEL
 
 

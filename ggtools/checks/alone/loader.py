@@ -22,7 +22,7 @@ from ggtools.formats.tokens import PREFIX
 from ggtools.formats.values import gguf_setting
 from ggtools.model.pooling import TextNetwork
 from ggtools.source.adapters import file as adapter_file
-from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer
+from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer, takes_pre_tokenizer
 
 REFUSED = "llama.cpp would not load the file: "
 _PRE = PREFIX + "pre"
@@ -130,7 +130,7 @@ def load_tokenizer(header: Header, exam: Examination) -> RuntimeTokenizer | None
     name = header.text(PREFIX + "model")
     if name not in TOKENIZER_MODELS:
         raise header.error(PREFIX + "model", f"is {name!r}, a tokenizer that it does not know")
-    if name == "gpt2":
+    if takes_pre_tokenizer(header):
         _check_splitting(header, exam)
     try:
         return RuntimeTokenizer(header)

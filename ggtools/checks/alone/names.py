@@ -23,6 +23,12 @@ _ARCHITECTURES = """
 """
 ARCHITECTURES = frozenset(_ARCHITECTURES.split())
 
+# Those of them that only embed, even where a file names no pooling.
+_ENCODERS = """
+    bert eurobert jina-bert-v2 jina-bert-v3 modern-bert neo-bert nomic-bert nomic-bert-moe
+"""
+ENCODERS = frozenset(_ENCODERS.split())
+
 # The values of tokenizer.ggml.model: llama_vocab::impl::load in src/llama-vocab.cpp.
 _TOKENIZER_MODELS = """
     bert gemma4 gpt2 hybriddna llama no_vocab none plamo2 plamo3 rwkv t5 test whitespace

@@ -59,8 +59,13 @@ def has_tokenizer(header: Header) -> bool:
     return header.text(PREFIX + "model") not in ("none", "no_vocab")
 
 
+def takes_pre_tokenizer(header: Header) -> bool:
+    """Only BPE does. Other tokenizers ignore tokenizer.ggml.pre."""
+    return header.text(PREFIX + "model") == "gpt2"
+
+
 def knows_pre_tokenizer(name: str) -> bool:
-    """Whether llama.cpp loads a BPE tokenizer with this tokenizer.ggml.pre. Others ignore it."""
+    """Whether llama.cpp loads a BPE tokenizer with this tokenizer.ggml.pre."""
     return name in PRE_TOKENIZERS or name in ("", *LINE_RULES, *CHARACTER_RULES)
 
 

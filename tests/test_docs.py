@@ -71,11 +71,10 @@ def test_links_lead_somewhere(page):
         link.partition("#") for link in re.findall(r"\]\((.+?)\)", page.read_text("utf-8"))
     ):
         assert (page.parent / target).exists()
-        assert (
-            not anchor
-            or f"# {anchor.replace('-', ' ')}\n"
-            in (page.parent / target).read_text("utf-8").lower()
-        )
+        if anchor:
+            text = (page.parent / target).read_text("utf-8").lower()
+            headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
 
 
 def test_every_command_and_option_is_in_the_manual_and_the_api():

@@ -192,6 +192,8 @@ def read_file(file: File) -> Checkpoint:
     for index in range(key_count):
         key = parser.name("key", index, metadata)
         metadata[key] = parser.value(parser.integer(_U32))
+        if key in SPLIT_KEYS and not isinstance(metadata[key], np.integer):
+            raise parser.error("is not an integer")
     records: dict[str, tuple[int, Shape, DType]] = {}
     for index in range(tensor_count):
         name = parser.name("tensor", index, records)

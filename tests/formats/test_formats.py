@@ -161,6 +161,9 @@ MALFORMED_GGUF = {
     "alignment must be a UINT32": gguf_bytes(
         key=text(b"general.alignment") + struct.pack("<I", 8) + text(b"32")
     ),
+    "split.count is not an integer": gguf_bytes(
+        key=text(b"split.count") + struct.pack("<I", 8) + text(b"")
+    ),
     "zero dimension": gguf_bytes(second=(b"b", [0], 0, 32)),
     "5 dimensions": gguf_bytes(second=(b"b", [1] * 5, 0, 32)),
     "tensor a appears twice": gguf_bytes(second=(b"a", [8], 0, 32)),

@@ -7,6 +7,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import ggtools
 from tests.support import fast
@@ -22,6 +23,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever of our modules are imported, so that a test's
+# examples would depend on the tests that ran before it. It has no setting for this.
+providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

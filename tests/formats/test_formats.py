@@ -24,7 +24,9 @@ KINDS = {
     "u1": "UINT8", "i1": "INT8", "u2": "UINT16", "i2": "INT16", "u4": "UINT32", "i4": "INT32",
     "u8": "UINT64", "i8": "INT64", "f4": "FLOAT32", "f8": "FLOAT64", "b1": "BOOL",
 }  # fmt: skip
-names = st.text(min_size=1, max_size=12).filter(lambda name: not name.startswith("GGUF"))
+# Names that a container gives a meaning, and so a type, of its own.
+RESERVED = ("GGUF", "general.", "split.", "__metadata__")
+names = st.text(min_size=1, max_size=12).filter(lambda name: not name.startswith(RESERVED))
 dtypes = st.sampled_from([np.dtype(kind) for kind in KINDS])
 number_arrays = npst.arrays(dtypes, st.integers(1, 5), elements={"allow_nan": False})
 values = (

@@ -11,14 +11,14 @@ import pytest
 from tests.support import oracles
 
 @pytest.mark.parametrize("case", range(5))
-def test_cases(case): assert case < 2
+def test_cases(case): assert case == 0
 def test_library(): assert not oracles.library("torch")
 def test_program(): assert not oracles.program("llama-quantize")
 def test_process(): assert not subprocess.run([sys.executable, "-V"])
 def test_server():
     with socket.socket() as server: assert server.bind(("127.0.0.1", 0))
 def test_no_torch(): assert "torch" not in sys.modules
-"""
+""" + "".join(f"def test_{n}(): assert {n} <= 10\n" for n in range(7, 13))
 
 
 def test_the_subset_picks_itself(tmp_path):
@@ -32,4 +32,4 @@ def test_the_subset_picks_itself(tmp_path):
         text=True,
         check=False,
     )
-    assert "3 passed, 4 skipped" in done.stdout, done.stdout
+    assert "6 passed, 4 skipped in" in done.stdout, done.stdout

@@ -1,16 +1,17 @@
 """`pytest --fast`: a subset that picks itself, so that no list of tests has to be kept.
 
 A test is skipped at the moment that it asks for an oracle, starts a process or serves on a socket.
-Of a test's parametrized cases, only the first few run.
+Only the first tests of a file run, and of a parametrized test only its first case.
 """
 
 import sys
 import traceback
-from collections import Counter
+from collections import defaultdict
+from itertools import islice
 
 import pytest
 
-CASES = 2
+TESTS_PER_FILE = 10
 _SLOW_EVENTS = ("subprocess.Popen", "socket.bind")
 _enabled = False
 
@@ -39,11 +40,7 @@ def _skip_processes_and_servers(event, _arguments):
 
 
 def first_cases(items):
-    seen = Counter()
-    kept = []
+    files = defaultdict(dict)
     for item in items:
-        test = item.nodeid.partition("[")[0]
-        seen[test] += 1
-        if seen[test] <= CASES:
-            kept.append(item)
-    return kept
+        files[item.path].setdefault(item.nodeid.partition("[")[0], item)
+    return [item for tests in files.values() for item in islice(tests.values(), TESTS_PER_FILE)]

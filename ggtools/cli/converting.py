@@ -9,7 +9,7 @@ import click
 
 import ggtools
 from ggtools.cli import options
-from ggtools.cli.rewriting import examples, run_writer, writer
+from ggtools.cli.rewriting import run_writer, writer
 from ggtools.cli.terminal import progress_bars, say, say_command, say_json, table, tell
 from ggtools.cli.verifying import show_report
 from ggtools.units import format_size
@@ -67,7 +67,7 @@ def _show(file: "ConvertedFile", dry_run: bool) -> None:
         show_report(file.report)
 
 
-@examples(
+@options.examples(
     "HuggingFaceTB/SmolLM2-135M-Instruct --quant q4_k --verify",
     "my-adapter models/ --quant q4_k,q8_0 --set general.author=Me",
 )
@@ -168,7 +168,7 @@ def convert(
     )
 
 
-@examples("my-model imatrix.gguf --text chats.jsonl")
+@options.examples("my-model imatrix.gguf --text chats.jsonl")
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH)

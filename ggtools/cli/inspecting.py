@@ -72,16 +72,13 @@ def _show_summary(result: "Dump", width: int) -> None:
     say(f"tensors ({len(result.tensors)})")
 
 
-_DUMP_EXAMPLES = """\b
-Examples:
-  ggtools dump model.gguf
-  ggtools dump bartowski/SmolLM2-135M-Instruct-GGUF:Q4_K_M
-  ggtools dump ollama:llama3.2 --key tokenizer.chat_template
-  ggtools dump model.gguf --tensor 'blk.0.*' --stats
-"""
-
-
-@click.command(epilog=_DUMP_EXAMPLES)
+@options.examples(
+    "model.gguf",
+    "bartowski/SmolLM2-135M-Instruct-GGUF:Q4_K_M",
+    "ollama:llama3.2 --key tokenizer.chat_template",
+    "model.gguf --tensor 'blk.0.*' --stats",
+)
+@click.command()
 @click.argument("source", type=options.PATH)
 @click.option("--key", metavar="NAME", help="Print only this key's whole value.")
 @click.option("--tensor", metavar="PATTERN", help="List only the tensors that match.")

@@ -7,7 +7,7 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.inspecting import show_value
-from ggtools.cli.rewriting import examples, writer
+from ggtools.cli.rewriting import writer
 from ggtools.cli.terminal import progress_bars, say, say_findings, say_json, say_verdict, tell
 from ggtools.cli.verifying import show_fixes, show_report
 
@@ -29,7 +29,7 @@ def _show_checkup(checkup: "Checkup") -> None:
     say_findings("note", checkup.notes)
 
 
-@examples("model.gguf")
+@options.examples("model.gguf")
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.threads
@@ -61,7 +61,7 @@ def _describe(change: "Change") -> str:
     return f"changed {change.name}: {show_value(before)} -> {show_value(after)}{types}"
 
 
-@examples(
+@options.examples(
     "model.gguf mended.gguf --from HuggingFaceTB/SmolLM2-135M-Instruct",
     "model.gguf --in-place --from ./base --lora ./adapter",
 )

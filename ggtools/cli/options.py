@@ -1,6 +1,6 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the examples that end their help."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import click
 
@@ -67,3 +67,14 @@ def assignments(option: str, items: Iterable[str], last: bool = False) -> dict[s
         if pairs.setdefault(name, value) != value:
             raise GGToolsError(f"{option} gives {name} two values")
     return pairs
+
+
+def examples(*lines: str) -> Callable[[click.Command], click.Command]:
+    """Ends a command's help with these uses of it."""
+
+    def add(command: click.Command) -> click.Command:
+        uses = "".join(f"\n  ggtools {command.name} {line}" for line in lines)
+        command.epilog = f"\b\nExamples:{uses}"
+        return command
+
+    return add

@@ -7,7 +7,6 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.converting import projector_choice, stopping_at_a_fault
-from ggtools.cli.rewriting import examples
 from ggtools.cli.terminal import Verdict, progress_bars, say, say_command, say_json, table, tell
 from ggtools.display import figures
 
@@ -27,7 +26,7 @@ def _show(result: "Release") -> None:
     say_command("  ", result.upload_command)
 
 
-@examples(
+@options.examples(
     "HuggingFaceTB/SmolLM2-135M-Instruct smol-gguf",
     "my-adapter pirate-gguf --quant q4_k,q8_0 --repo me/Pirate-GGUF",
 )

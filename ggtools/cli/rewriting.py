@@ -30,18 +30,7 @@ def writer(function: Callable[..., None]) -> click.Command:
     return click.command()(options.threads(options.force(options.as_json(function))))
 
 
-def examples(*lines: str) -> Callable[[click.Command], click.Command]:
-    """Ends a command's help with these uses of it."""
-
-    def add(command: click.Command) -> click.Command:
-        uses = "".join(f"\n  ggtools {command.name} {line}" for line in lines)
-        command.epilog = f"\b\nExamples:{uses}"
-        return command
-
-    return add
-
-
-@examples(
+@options.examples(
     "model.gguf --in-place --set 'tokenizer.ggml.eos_token_id=<|im_end|>'",
     "model.gguf new.gguf --chat-template template.jinja",
     "./model ./new --rename-tensor '_orig_mod.*=*' --drop-tensor '*.inv_freq'",
@@ -77,7 +66,7 @@ def edit(changes: tuple[str, ...], renamings: tuple[str, ...], **arguments: Any)
     )
 
 
-@examples("model.gguf parts.gguf --max-size 2GB")
+@options.examples("model.gguf parts.gguf --max-size 2GB")
 @writer
 @click.argument("source", type=options.PATH)
 @click.argument("output", type=options.PATH)
@@ -89,7 +78,7 @@ def split(**arguments: Any) -> None:
     run_writer(ggtools.split, **arguments)
 
 
-@examples("parts-00001-of-00003.gguf model.gguf")
+@options.examples("parts-00001-of-00003.gguf model.gguf")
 @writer
 @click.argument("first", type=options.PATH)
 @click.argument("output", type=options.PATH)
@@ -98,7 +87,7 @@ def merge(**arguments: Any) -> None:
     run_writer(ggtools.merge, **arguments)
 
 
-@examples(
+@options.examples(
     "model.gguf ./model --dtype bf16",
     "./base ./merged --lora ./adapter",
     "./model ./half --dtype f16 --split-size 2GB",

@@ -10,12 +10,11 @@ from ggtools.cli import options
 from ggtools.cli.terminal import emit, say, say_json, table, tell
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  ggtools generate model.gguf "What is the capital of France?" --chat
-  ggtools generate ./model "Once upon a time" --lora ./adapter --top 5"""
+@options.examples(
+    'model.gguf "What is the capital of France?" --chat',
+    './model "Once upon a time" --lora ./adapter --top 5',
 )
+@click.command()
 @click.argument("model", type=options.PATH)
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
@@ -57,12 +56,11 @@ def generate(prompt: str, ids: bool, as_json: bool, **arguments: Any) -> None:
     emit("\n" if live else (" ".join(map(str, result.ids)) if ids else result.text or "") + "\n")
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  ggtools modelfile model.gguf Modelfile && ollama create my-model
-  ggtools modelfile model.gguf Modelfile --mmproj mmproj-model.gguf"""
+@options.examples(
+    "model.gguf Modelfile && ollama create my-model",
+    "model.gguf Modelfile --mmproj mmproj-model.gguf",
 )
+@click.command()
 @click.argument("model", type=options.PATH)
 @click.argument("output", type=options.PATH, required=False)
 @click.option(

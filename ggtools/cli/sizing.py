@@ -13,13 +13,6 @@ if TYPE_CHECKING:
     from ggtools.ops.fit import Fit
     from ggtools.ops.size import Size
 
-_EXAMPLES = """\b
-Examples:
-  ggtools size HuggingFaceTB/SmolLM2-1.7B-Instruct
-  ggtools size ./my-model --fit 8GB --context 16k
-  ggtools size model.gguf --fit 12GB --context 64k --cache q8_0
-"""
-
 
 def _show_parameters(result: "Size") -> None:
     say(f"{result.architecture}: {result.parameters:,} parameters")
@@ -105,7 +98,12 @@ def _show_best(result: "Size", fit: "Fit") -> None:
         say_command("to run it so: ", f"llama-server -m FILE{projector} {flags}")
 
 
-@click.command(epilog=_EXAMPLES)
+@options.examples(
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "./my-model --fit 8GB --context 16k",
+    "model.gguf --fit 12GB --context 64k --cache q8_0",
+)
+@click.command()
 @click.argument("model", type=options.PATH)
 @click.option("--fit", metavar="SIZE", help="Find the best file that runs in this much memory.")
 @click.option(

@@ -8,7 +8,6 @@ import click
 import ggtools
 from ggtools.cli import options
 from ggtools.cli.inspecting import show_value
-from ggtools.cli.rewriting import examples
 from ggtools.cli.terminal import (
     Verdict,
     progress_bars,
@@ -79,7 +78,7 @@ def _show_all(reports: Sequence["Report"]) -> None:
             show_report(report)
 
 
-@examples(
+@options.examples(
     "./model model.gguf",
     "./model q4_k_m.gguf q8_0.gguf --text sample.txt --plot quality.png",
 )
@@ -117,7 +116,7 @@ def verify(as_json: bool, **arguments: Any) -> None:
     raise SystemExit(0 if all(report.ok for report in reports) else 1)
 
 
-@examples("before.gguf after.gguf", "./base ./fine-tuned")
+@options.examples("before.gguf after.gguf", "./base ./fine-tuned")
 @click.command()
 @click.argument("first", type=options.PATH)
 @click.argument("second", type=options.PATH)

@@ -100,3 +100,16 @@ MXFP4 = DTYPES["MXFP4"]
 NVFP4 = DTYPES["NVFP4"]
 FLOATS = (F32, F16, BF16)
 """The float types that kernels read and write; they know each by its index here."""
+TORCH_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+"""As torch and config.json spell the types that we take from them."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ggtools.conversion.carried import carried_files
 from ggtools.conversion.merged_folder import merge_under_own_names
-from ggtools.dtypes import BF16, F32, FLOATS, DType
+from ggtools.dtypes import BF16, F32, FLOATS, TORCH_NAMES, DType
 from ggtools.errors import GGToolsError
 from ggtools.families.loading import read_config
 from ggtools.formats.folder import SINGLE, Folder, read_weights
@@ -21,7 +21,6 @@ from ggtools.source.loading import read_config_json
 from ggtools.source.unknown import UnknownConfig
 from ggtools.tensors import Stored, Tensor
 
-_TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _QUANTIZATION_KEYS = ("quantization_config", "quantization")
 _NEED_F32 = ("e_score_correction_bias", "expert_bias", "inv_freq")
@@ -90,7 +89,7 @@ def _state_dtype(values: dict[str, Any], dtype: DType) -> None:
     for section in _sections(values):
         stated = [key for key in _DTYPE_KEYS if section.get(key)]
         keys = _DTYPE_KEYS if section is values and not stated else stated
-        section |= dict.fromkeys(keys, _TORCH_NAMES[dtype.name])
+        section |= dict.fromkeys(keys, TORCH_NAMES[dtype.name])
 
 
 def plan_copy(

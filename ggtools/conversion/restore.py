@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ggtools.conversion import restore_task
-from ggtools.dtypes import BF16, F32, FLOATS, DType
+from ggtools.dtypes import BF16, F32, FLOATS, TORCH_NAMES, DType
 from ggtools.errors import GGToolsError, listing
 from ggtools.families.common.convert import Converter, blueprint_of, converters_of
 from ggtools.families.common.draft_rules import draft_blueprint
@@ -30,7 +30,6 @@ from ggtools.tensors import Stored, Tensor
 from ggtools.tokenizer.convert.from_gguf import generation_settings, read_tokenizer, tokenizer_files
 from ggtools.tokenizer.source import SourceTokenizer
 
-_TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SMALL = 1 << 22
 
 
@@ -118,7 +117,7 @@ def _config_json(header: Header, kept: Settings, dtype: DType) -> dict[str, Any]
         "model_type": family.model_type,
         **{family.spellings.get(key, key): value for key, value in values.items()},
     }
-    types = dict.fromkeys(("dtype", "torch_dtype"), _TORCH_NAMES[dtype.name])
+    types = dict.fromkeys(("dtype", "torch_dtype"), TORCH_NAMES[dtype.name])
     return family.as_saved(spelled) | types
 
 

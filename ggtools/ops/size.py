@@ -13,7 +13,7 @@ from ggtools.conversion.job import Job
 from ggtools.conversion.projector_size import ProjectorSize, size_beside, size_from_settings
 from ggtools.conversion.translate import metadata_of
 from ggtools.display import reprs
-from ggtools.dtypes import DTYPES, F32, DType
+from ggtools.dtypes import F32, MXFP4, DType
 from ggtools.errors import GGToolsError
 from ggtools.families.common.convert import blueprint_of
 from ggtools.families.common.draft_rules import draft_blueprint
@@ -42,7 +42,6 @@ from ggtools.units import bits_per_weight, parse_size, parse_tokens
 _GROUPS = ("feed_forward", "attention", "embeddings", "other")
 _USUAL_CONTEXTS = (2048, 8192, 32768, 131072)
 _CONTEXT_TO_FIT = 8192
-_MXFP4 = DTYPES["MXFP4"]
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _stored_type(config: Config, name: str) -> DType:
     owner = config.outer if config.outer.has("quantization_config") else config
     method = owner.section("quantization_config").values.get("quant_method")
     is_matrices = role_of(name).per_expert and name.endswith(".weight")
-    return _MXFP4 if str(method).lower() == "mxfp4" and is_matrices else F32
+    return MXFP4 if str(method).lower() == "mxfp4" and is_matrices else F32
 
 
 def _drafts(config: Config, folder: Folder) -> dict[str, Tensor]:
@@ -176,7 +175,7 @@ def _attention_flops(layer: Attention, tokens: int) -> int:
 
 def _is_quantized(model: Checkpoint) -> bool:
     """Whether `convert` demands --requantize."""
-    return any(choose.is_lossy(t.dtype) and t.dtype != _MXFP4 for t in model.tensors.values())
+    return any(choose.is_lossy(t.dtype) and t.dtype != MXFP4 for t in model.tensors.values())
 
 
 def _planned(model: Checkpoint) -> dict[str, StoredSize]:

@@ -8,24 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtools.dtypes import DTYPES
+from ggtools.dtypes import DTYPES, TORCH_NAMES
 from ggtools.errors import GGToolsError
 from ggtools.tensors import Shape
 
 SAVE_INSTEAD = "Save it with save_pretrained, and name the folder"
 
-_DTYPE_NAMES = {
-    "float64": "F64",
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "int64": "I64",
-    "int32": "I32",
-    "int16": "I16",
-    "int8": "I8",
-    "uint8": "U8",
-    "bool": "BOOL",
-}
+_DTYPES = {theirs: DTYPES[ours] for ours, theirs in TORCH_NAMES.items()}
 _PLAIN_CLASSES = ("Tensor", "Parameter", "Params4bit", "Int8Params")
 """Those whose memory holds just what their shape and type say. The last two are bitsandbytes'."""
 _DEVICE = threading.Lock()
@@ -58,9 +47,9 @@ class TorchItems:
     def __init__(self, name: str, tensor: Any) -> None:
         check_readable(name, tensor)
         type_name = str(tensor.dtype).removeprefix("torch.")
-        if type_name not in _DTYPE_NAMES:
+        if type_name not in _DTYPES:
             raise GGToolsError(f"the model's {name} has the type {type_name}. {SAVE_INSTEAD}")
-        self.dtype = DTYPES[_DTYPE_NAMES[type_name]]
+        self.dtype = _DTYPES[type_name]
         self.shape: Shape = tuple(tensor.shape)
         # NumPy has no bfloat16, so the items are read as integers of their size.
         integers = tensor.data.view(getattr(loaded_torch(), f"int{8 * self.dtype.size}"))

@@ -25,6 +25,11 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(items[:most]) + more
 
 
+def needs_recent_runtime(feature: str) -> str:
+    """The note for a file that the older llama.cpp of the tests gets wrong."""
+    return f"the file needs a llama.cpp newer than b9222, for {feature}"
+
+
 def describe(error: OSError) -> str:
     """The reason, after the file's name if it is known."""
     reason = error.strerror or str(error) or type(error).__name__

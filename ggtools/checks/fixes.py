@@ -14,7 +14,7 @@ from ggtools.pipeline.targets import in_place_target
 from ggtools.quant.mixes import MIXES
 
 
-def _operand(name: str) -> str:
+def operand(name: str) -> str:
     """A name that no program takes for an option."""
     return os.path.join(os.curdir, name) if name.startswith("-") else name
 
@@ -44,7 +44,7 @@ class Fixes:
     def _new_name(self) -> str:
         name = os.path.basename(self.file) if os.path.isfile(self.file) else "model"
         parts = Parts.of(name)
-        return _operand((parts.whole if parts else name).removesuffix(".gguf") + "-new.gguf")
+        return operand((parts.whole if parts else name).removesuffix(".gguf") + "-new.gguf")
 
     @property
     def _target(self) -> str:
@@ -61,19 +61,17 @@ class Fixes:
         )
         return [word for pair in given for word in pair]
 
-    def edit(self, *options: str) -> str:
-        return shlex.join(["ggtools", "edit", _operand(self.file), self._target, *options])
-
     def set(self, key: str, value: object) -> str:
-        return self.edit("--set", f"{key}={value}")
+        words = ["edit", operand(self.file), self._target, "--set", f"{key}={value}"]
+        return shlex.join(["ggtools", *words])
 
     def repair(self) -> str:
-        words = ["repair", _operand(self.file), self._target, "--from", self.source]
+        words = ["repair", operand(self.file), self._target, "--from", self.source]
         return shlex.join(["ggtools", *words, *self._source_options])
 
     def convert(self, model: Checkpoint | None = None) -> str:
         """To a new name: the source may be the wrong one, and the file right."""
-        words = ["convert", _operand(self.source), self._new_name, *self._source_options]
+        words = ["convert", operand(self.source), self._new_name, *self._source_options]
         if model:
             words += _quant_option(model)
             words += ["--adapter"] if model.get("general.type") == "adapter" else []

@@ -24,6 +24,7 @@ from ggtools.tokenizer.runtime import (
 if TYPE_CHECKING:
     from ggtools.model.pooling import TextNetwork
 
+REFUSED = "llama.cpp would not load the file: "
 # load_tensors in src/llama-model.cpp takes these in every architecture.
 _SCALES = (".scale", ".input_scale", ".k_scale", ".v_scale")
 _LONGEST_NAME = 63  # GGML_MAX_NAME in ggml.h, less the terminator.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggtools.checks.findings import Finding, runtime_limit
-from ggtools.checks.loading import container_problems
+from ggtools.checks.loading import REFUSED, container_problems
 from ggtools.checks.structure import Walk
 from ggtools.checks.tally import Tally
 from ggtools.checks.verification import Report
@@ -149,7 +149,7 @@ def _judge(
         graph = projector_graph(file)
         tower = graph.tower()
     except UnloadableError as error:
-        return _Verdict([Finding(f"llama.cpp would not load the file: {error}")])
+        return _Verdict([Finding(f"{REFUSED}{error}")])
     comparison = _TowerComparison(source.tower, tower)
     verdict = _Verdict(comparison.findings)
     if strays := graph.strays():

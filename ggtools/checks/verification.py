@@ -14,7 +14,7 @@ from ggtools.checks.drafts import draft_findings
 from ggtools.checks.findings import Finding, runtime_limit
 from ggtools.checks.fixes import Fixes
 from ggtools.checks.forward import Contender, run_side_by_side
-from ggtools.checks.loading import container_problems
+from ggtools.checks.loading import REFUSED, container_problems
 from ggtools.checks.similarity import Outputs, ScoreAgreement, Texts, VectorAgreement
 from ggtools.checks.structure import Comparison, Pair
 from ggtools.checks.tally import Tally
@@ -230,7 +230,7 @@ class _Verification:
             sample = next(prompts.passages(self.text, None), "") if self.text else None
             about_tokens = _check_tokens(self.source, candidate.checkpoint, sample)
         except UnloadableError as error:
-            candidate.findings.append(Finding(f"llama.cpp would not load the file: {error}"))
+            candidate.findings.append(Finding(f"{REFUSED}{error}"))
             return
         if (kind := _kind(self.source.network)) != _kind(model):
             key = Header(candidate.checkpoint).full_key("pooling_type")

@@ -7,6 +7,7 @@ import numpy as np
 from ggtools.conversion import choose
 from ggtools.conversion.options import Quantization
 from ggtools.dtypes import NVFP4
+from ggtools.errors import needs_recent_runtime
 from ggtools.files import LocalFile
 from ggtools.formats import recipe, scales
 from ggtools.formats.checkpoint import Checkpoint, Metadata, Strings
@@ -55,8 +56,9 @@ def repacked(model: Checkpoint, options: Quantization, notes: list[str]) -> Chec
             tensors[scales.scale_name(name)] = factors
     if len(tensors) > len(model.tensors):
         notes.append(
-            "the file needs a llama.cpp newer than b9222, for NVFP4's scales: an older one may "
-            "load it and answer nonsense. With --quant, the file has no such scales"
+            needs_recent_runtime("NVFP4's scales")
+            + ": an older one may load it and answer nonsense. With --quant, the file has no such "
+            "scales"
         )
     names = [name for name in wanted if tensors[name].dtype == NVFP4]
     keys = _precision_keys(names) if names else {}

@@ -2,9 +2,9 @@
 
 from ggtools.arguments import public
 from ggtools.checks.alone.checkup import examine
-from ggtools.checks.alone.loader import REFUSED
 from ggtools.checks.alone.report import Checkup, Examination
 from ggtools.checks.fixes import Fixes
+from ggtools.checks.loading import REFUSED
 from ggtools.errors import GGToolsError
 from ggtools.files import LocalFile, StrPath
 from ggtools.formats import gguf

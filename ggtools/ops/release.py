@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggtools.arguments import public
+from ggtools.checks.fixes import operand
 from ggtools.conversion import provenance, writing
 from ggtools.conversion.drafts import with_drafts
 from ggtools.conversion.ladder import Ladder
@@ -73,7 +74,7 @@ def _usual_repository(lineage: Lineage) -> str:
 
 
 def _upload_command(repository: str, folder: Path) -> str:
-    place = os.path.join(os.curdir, folder) if str(folder).startswith("-") else str(folder)
+    place = operand(str(folder))
     return shlex.join(["hf", "upload", repository, place, ".", "--exclude", f"{WORK}/*"])
 
 

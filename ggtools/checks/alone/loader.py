@@ -6,6 +6,7 @@ from ggtools import families
 from ggtools.checks.alone.names import ARCHITECTURES, TOKENIZER_MODELS
 from ggtools.checks.alone.report import Examination
 from ggtools.checks.loading import (
+    REFUSED,
     build_unless_scaled,
     check_pre_tokenizer,
     check_projector,
@@ -24,7 +25,6 @@ from ggtools.model.pooling import TextNetwork
 from ggtools.source.adapters import file as adapter_file
 from ggtools.tokenizer.runtime import RuntimeTokenizer, has_tokenizer, takes_pre_tokenizer
 
-REFUSED = "llama.cpp would not load the file: "
 _PRE = PREFIX + "pre"
 _OTHER_EMBEDDING_ROWS = ("eagle3", "inkling2", "inkling2_loop")
 

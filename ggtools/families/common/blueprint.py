@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ggtools.errors import GGToolsError, listing
+from ggtools.errors import GGToolsError, listing, needs_recent_runtime
 from ggtools.families.common.rules import SAME, Pool, Rule, Transform, scale
 from ggtools.formats.checkpoint import Metadata, plain
 from ggtools.formats.key_types import model_value
@@ -61,7 +61,7 @@ class Blueprint:
         self.rules = list(map(folded, self.rules))
 
     def need_recent_runtime(self, feature: str) -> None:
-        self.notes.append(f"the file needs a llama.cpp newer than b9222, for {feature}")
+        self.notes.append(needs_recent_runtime(feature))
 
     def refusal(self, key: str, needed: str) -> GGToolsError:
         return self.config.error(key, f"but llama.cpp's {self.architecture} {needed}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggtools.errors import GGToolsError, listing
+from ggtools.errors import GGToolsError, listing, needs_recent_runtime
 from ggtools.formats.checkpoint import Metadata, Value
 from ggtools.formats.header import Header
 from ggtools.formats.tokens import PREFIX, TokenType
@@ -93,9 +93,7 @@ class Vocabulary:
     def set_rule(self, name: str) -> None:
         self.set("pre", name)
         if name in NEWER_RULES:
-            self.notes.append(
-                f"the file needs a llama.cpp newer than b9222, for the pre-tokenizer {name}"
-            )
+            self.notes.append(needs_recent_runtime(f"the pre-tokenizer {name}"))
 
     def role(self, name: str) -> int | None:
         """The token that has a role, if it has an embedding too."""

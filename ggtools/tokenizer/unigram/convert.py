@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from ggtools.errors import GGToolsError
+from ggtools.errors import GGToolsError, needs_recent_runtime
 from ggtools.formats.header import Header
 from ggtools.formats.tokens import CHARSMAP, PREFIX, SPACE
 from ggtools.tokenizer.common.convert import Reader, Restored, Vocabulary, unpadded_ids
@@ -59,7 +59,7 @@ def write(vocabulary: Vocabulary, preferred_model: str | None) -> None:
     vocabulary.set("remove_extra_whitespaces", np.True_)
     if pieces.composition:
         vocabulary.set("normalizer.nfc", np.True_)
-        vocabulary.notes.append("the file needs a llama.cpp newer than b9222, for NFC")
+        vocabulary.notes.append(needs_recent_runtime("NFC"))
     for table in filter(len, map(_table, pieces.character_maps)):
         vocabulary.keys[CHARSMAP] = table
 

@@ -11,7 +11,7 @@ from ggtools.formats.checkpoint import Checkpoint
 from ggtools.formats.parts import Parts
 from ggtools.formats.projector import is_projector
 from ggtools.pipeline.targets import in_place_target
-from ggtools.quant.mixes import MIXES
+from ggtools.quant.mixes import mix_of_file_type
 
 
 def operand(name: str) -> str:
@@ -20,10 +20,8 @@ def operand(name: str) -> str:
 
 
 def _quant_option(model: Checkpoint) -> list[str]:
-    """A mix with a wider embedding has the file type of the plain one, which is listed later."""
-    file_type = model.get("general.file_type")
-    names = [mix.name for mix in MIXES.values() if mix.file_type == file_type]
-    return ["--quant", names[-1]] if names and not is_projector(model) else []
+    mix = mix_of_file_type(model.get("general.file_type"))
+    return ["--quant", mix.name] if mix and not is_projector(model) else []
 
 
 @dataclass(frozen=True)

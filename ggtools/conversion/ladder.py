@@ -19,7 +19,7 @@ from ggtools.formats.checkpoint import Checkpoint, Metadata
 from ggtools.parallel import thread_count
 from ggtools.pipeline.execute import Workers
 from ggtools.quant.codec import Guidance
-from ggtools.quant.mixes import MIXES, Mix
+from ggtools.quant.mixes import Mix, mix_of_file_type
 
 if TYPE_CHECKING:
     from ggtools.conversion.calibrator import Calibrator
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 
 def stored_type(model: Checkpoint) -> str:
     """What a lossless file is named for: the mix that a quantized one states, or its usual type."""
+    if mix := mix_of_file_type(model.get("general.file_type")):
+        return mix.name
     weights: Counter[str] = Counter()
     for tensor in model.tensors.values():
         weights[tensor.origin.name] += tensor.count
-    stated = model.get("general.file_type")
-    mixes = (name for name, mix in MIXES.items() if mix.file_type == stated and not mix.embedding)
-    return next(mixes, weights.most_common(1)[0][0].lower())
+    return weights.most_common(1)[0][0].lower()
 
 
 class Ladder:

@@ -249,6 +249,11 @@ def find_mix(name: str) -> Mix:
     raise GGToolsError(f"unknown quant type {name!r}; choose from {', '.join(MIXES)}")
 
 
+def mix_of_file_type(file_type: object) -> Mix | None:
+    """A mix with a wider embedding has the file type of the plain one, which is listed later."""
+    return next((mix for mix in reversed(_MIXES) if mix.file_type == file_type), None)
+
+
 def fitting(dtype: DType, columns: int) -> DType:
     """`dtype`, or the type that stands in for it when its blocks do not divide a row."""
     if columns % dtype.block:

@@ -217,6 +217,13 @@ def test_files_in_a_folder_get_conventional_names(carded, out, monkeypatch):
     assert projector_beside(f"{stem}-Q4_K_M.gguf").name == f"mmproj-{stem}-F16.gguf"
 
 
+@pytest.mark.parametrize("mix", ["iq2_m", "iq2_s", "iq3_xxs", "q3_k_m"])
+def test_a_lossless_copy_is_named_for_the_mix_that_its_source_states(out, tmp_path, mix):
+    ggtools.convert(MINI, out, mix, calibrate="norms")
+    (copy,) = ggtools.convert(out, tmp_path, dry_run=True).files
+    assert copy.path.name == f"Mini-Llama-1.2M-{mix.upper()}.gguf"
+
+
 def test_a_card_cannot_choose_where_the_file_goes(sample, out):
     card = "---\nbasename: '..'\nfinetune: 'a/../{quant} $(x)'\nversion: " + "é" * 300 + "\n---\n"
     (sample / "README.md").write_text(card, "utf-8")

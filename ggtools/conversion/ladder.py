@@ -48,6 +48,7 @@ class Ladder:
         self._options = options
         self._choices = self._stated_choices()
         self._imatrix = self._read_imatrix()
+        self._provenance = self._read_provenance()
         unmixed = CUSTOM if options.chooses_types else stored_type(self.model)
         self.destination = destination.named_for(self.model.metadata | overrides, unmixed)
         self.jobs = [self._job(mix, overrides) for mix in options.mixes]
@@ -62,7 +63,7 @@ class Ladder:
         forced |= choose.forced_types(self.model, options.tensor_types)
         return choose.Choices(forced, options.imatrix is not None, options.requantize)
 
-    def _provenance(self) -> Metadata:
+    def _read_provenance(self) -> Metadata:
         options = self._options
         if options.imatrix:
             return provenance.from_matrix(options.imatrix, len(self._imatrix))
@@ -83,7 +84,7 @@ class Ladder:
             recipe_path=destination.recipe_for(mix),
             source=self._source,
             forced=self._choices.forced,
-            provenance=self._provenance(),
+            provenance=self._provenance,
             overrides=overrides,
         )
 

@@ -1,6 +1,5 @@
 """Tells a model's family from its config.json, and opens the model as one of that family."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -100,6 +99,8 @@ def _assumed(outer: Settings, family: str) -> Config:
     """Whatever config.json calls the model, and its text model."""
     found = _find(family.strip().lower(), outer)
     if found is None:
+        import difflib
+
         nearest = listing(difflib.get_close_matches(family.lower(), model_types(), cutoff=0))
         raise GGToolsError(f"unknown family {family!r}; the nearest names are {nearest}")
     if issubclass(found, Config):

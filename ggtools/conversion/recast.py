@@ -77,10 +77,8 @@ def _entry(
     # A vector that is wider than the rest of its model, such as Mamba's A_log, is so on purpose.
     needs_f32 = own == F32 and (name.endswith(_NEED_F32) or (usual != F32 and tensor.rows == 1))
     dtype = own if needs_f32 else forced or own
-    if not isinstance(tensor, Stored):
-        return Entry(name, tensor, dtype if dtype in FLOATS else F32)
     # Only a weight must be finite: a buffer may hold a mask, or a bound that is not in use.
-    if tensor.dtype == dtype or not tensor.shape:
+    if isinstance(tensor, Stored) and (tensor.dtype == dtype or not tensor.shape):
         return Entry.copy(name, tensor)
     return Entry(name, tensor, dtype if dtype in FLOATS else F32)
 

@@ -95,7 +95,7 @@ class _Steps:
             exam.notes.append("the file has no weights, so it serves only to tokenize")
             return
         is_finite = check_values(self.file, exam, threads, progress)
-        if self.kind != LANGUAGE_MODEL or any("perplexity" in each for each in exam.unchecked):
+        if self.kind != LANGUAGE_MODEL or exam.skips_perplexity:
             return
         if not (self.model and self.tokenizer and is_finite):
             exam.unchecked.append("perplexity, as the model cannot be run on text")

@@ -95,7 +95,7 @@ def load_network(header: Header, exam: Examination) -> TextNetwork | None:
     if not _check_architecture(header, exam):
         return None
     if families.find("runtime", Graph, header.architecture) is None:
-        exam.unchecked.append(
+        exam.skip_perplexity(
             f"ggtools does not run {header.architecture}, so its own keys, its tensors' names and "
             "shapes, and its perplexity"
         )
@@ -103,11 +103,11 @@ def load_network(header: Header, exam: Examination) -> TextNetwork | None:
         exam.passed.append("the keys that all architectures share")
         return None
     if (network := build_unless_scaled(file)) is None:
-        exam.unchecked.append("the scale tensors, which ggtools does not apply, and so perplexity")
+        exam.skip_perplexity("the scale tensors, which ggtools does not apply, and so perplexity")
         return None
     exam.passed.append("keys and tensors")
     if network.departures:
-        exam.unchecked.append("perplexity, as the file has settings that ggtools does not apply")
+        exam.skip_perplexity("perplexity, as the file has settings that ggtools does not apply")
         return None
     return network
 
@@ -137,7 +137,7 @@ def load_tokenizer(header: Header, exam: Examination) -> RuntimeTokenizer | None
     except UnloadableError:
         raise
     except GGToolsError:
-        exam.unchecked.append(
+        exam.skip_perplexity(
             f"ggtools does not run the tokenizer {name!r}, so its keys, the template's tokens and "
             "perplexity"
         )

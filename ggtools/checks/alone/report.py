@@ -37,11 +37,16 @@ class Examination:
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     perplexity: float | None = None
+    skips_perplexity: bool = False
 
     def fault(self, message: str, *fixes: str) -> None:
         if message not in self.faults:
             self.faults.append(message)
             self.fixes += [fix for fix in fixes if fix not in self.fixes]
+
+    def skip_perplexity(self, unchecked: str) -> None:
+        self.unchecked.append(unchecked)
+        self.skips_perplexity = True
 
     def result(self, kind: str) -> Checkup:
         return Checkup(
